@@ -1,0 +1,3 @@
+from trainbeat.cli import main
+
+main()

@@ -1,0 +1,83 @@
+"""What the Lightning and Transformers integrations share: a run that starts late, a phase, and a stopwatch."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from trainbeat import _settings as settings
+from trainbeat._current import init, open_run
+from trainbeat._endings import Ending
+from trainbeat._guard import warn
+from trainbeat._launcher import find_place
+from trainbeat._run import Run
+
+
+class Watch:
+    """Follows a trainer whose hooks tell when things begin, and not always when they end."""
+
+    def __init__(self, name: str | None, options: Mapping[str, Any]) -> None:
+        inspect.signature(init).bind(name, **options)  # a mistyped option fails here, and not in a hook
+        self.name = name
+        self.default_name: str | None = None  # if there is neither a name nor an open run
+        self.options = dict(options)
+        self._run: Run | None = None
+        self._phase: dict[str, Any] | None = None
+        self._laps: dict[str, float] = {}
+        self._lap_began: float | None = None
+        place = find_place(os.environ)
+        if not name and place.rank == 0 and (place.world_size or 1) == 1 and open_run() is None:
+            settings.default_name(place)  # for the ranks that the trainer may be about to launch
+
+    @property
+    def started(self) -> bool:
+        return self._run is not None and not self._run._forked
+
+    @property
+    def run(self) -> Run:
+        """Started on first use, since a trainer knows its rank only once it has begun."""
+        if self._run is None or self._run._forked:
+            run = open_run()
+            if run is None or run._forked or run._resting or self.name not in (None, run.name):
+                run = init(self.name or self.default_name, **self.options)
+                run._managed = True
+            elif self.options:
+                warn(f"the run is open already, so {', '.join(self.options)} had no effect; give them where it starts")
+            self._run = run
+        return self._run
+
+    def enter(self, phase: str | None) -> None:
+        """Change to a phase, or to none. Its time counts towards no stage."""
+        if phase == (self._phase and self._phase["phase"]):
+            return
+        left, self._lap_began = self._phase, None
+        if left:
+            self.run._leave_phase(left)
+        self._phase = self.run._enter_phase(phase) if phase else None
+
+    def lap(self, stage: str | None) -> None:
+        """Count the time since the last lap towards `stage`."""
+        now = time.perf_counter()
+        if stage and self._lap_began is not None:
+            self._laps[stage] = self._laps.get(stage, 0) + now - self._lap_began
+        self._lap_began = now
+
+    def step(self, step: int, metrics: Mapping[str, Any]) -> None:
+        laps, self._laps = self._laps, {}
+        for stage, seconds in laps.items():
+            self.run._add_stage(stage, seconds)
+        self.run.log(metrics, step)
+
+    def end(self, ending: Ending) -> None:
+        """A run that the job started itself is the job's to end."""
+        if self.started:
+            self.enter(None)
+            if self.run._managed:
+                self.run._rest(ending)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned rank starts its own.
+        return {**vars(self), "_run": None, "_phase": None}

@@ -1,0 +1,62 @@
+"""`trainbeat run --inject`: deciding, as each Python under it starts, whether that one is a rank."""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from trainbeat._current import inject, open_run
+from trainbeat._guard import harmless
+
+WRAPPER_PID = "_TRAINBEAT_WRAPPER_PID"
+TAKEN = "_TRAINBEAT_WRAPPER_RANK"  # the rank that an ancestor of this process has
+LAUNCHERS = {"torchrun", "accelerate", "accelerate-launch", "deepspeed", "ds", "trainbeat", "pip", "pip3"}
+LAUNCHER_MODULES = ("torch.distributed.", "accelerate.commands.", "deepspeed.launcher.", "trainbeat", "pip")
+FRAMEWORKS = {"torch", "jax", "tensorflow", "paddle", "mindspore"}
+
+
+@harmless
+def start() -> None:
+    if os.environ.get(TAKEN) == _rank() or _is_launcher():
+        return  # a rank's helper, such as a data loader or a compiler, is no rank
+    if os.environ.get(WRAPPER_PID) == str(os.getppid()) or "TORCHELASTIC_RUN_ID" in os.environ:
+        _take()
+    elif sys.argv[:1] != ["-c"]:  # a shell script also runs Pythons that train nothing
+        sys.meta_path.insert(0, _OnFrameworkImport())
+
+
+class _OnFrameworkImport:
+    done = False
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
+        if name in FRAMEWORKS and not self.done:
+            self.done = True
+            _take()
+
+
+@harmless
+def _take() -> None:
+    os.environ[TAKEN] = _rank()
+    if open_run() is None:
+        inject()
+
+
+def _rank() -> str:
+    """Changes when a launcher gives a child a rank of its own. Lightning makes its own process local rank 0."""
+    return " ".join(os.environ.get(name, "0") for name in ("RANK", "LOCAL_RANK"))
+
+
+def _is_launcher() -> bool:
+    words = getattr(sys, "orig_argv", None)
+    if words is None:  # Python 3.9
+        try:
+            words = os.fsdecode(Path("/proc/self/cmdline").read_bytes()).split("\0")
+        except OSError:
+            words = []
+    if "--multiprocessing-fork" in words or any("from multiprocessing." in word for word in words):
+        return True
+    if sys.argv[:1] == ["-m"]:
+        return any(word.removeprefix("-m").startswith(LAUNCHER_MODULES) for word in words[1:6])
+    return bool(sys.argv) and Path(sys.argv[0]).name in LAUNCHERS

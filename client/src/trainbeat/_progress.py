@@ -1,0 +1,117 @@
+"""Where the training thread is: its step, phase and stage times, and its stack once it is late.
+
+The job's thread writes and the sender's reads. Neither takes a lock, so state is swapped rather than edited.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from collections import deque
+from typing import Any
+
+from trainbeat._provenance import clean
+
+Beat = dict[str, Any]
+DEEPEST_STACK = 60
+
+
+class Progress:
+    def __init__(self, ping_interval: float, stacks: bool = True) -> None:
+        self.step: int | None = None  # the latest
+        self.phases: list[Beat] = []  # the open ones, outermost first
+        self._highest: int | None = None
+        self._ping_interval = ping_interval
+        self._stacks = stacks
+        self._thread = threading.get_ident()
+        self._moved = time.monotonic()
+        self._gap = 0.0  # the usual seconds between steps
+        self._was_late = False
+        self._stages: dict[str, tuple[float, int]] = {}  # since the last step: seconds and calls
+        self._steps: deque[Beat] = deque(maxlen=1000)  # stage times that the next summary covers
+
+    def moved(self) -> None:
+        self._moved = time.monotonic()
+
+    def next_step(self) -> int:
+        return 0 if self.step is None else self.step + 1
+
+    def advance(self, step: int) -> Beat | None:
+        """Note the step. Gives the stage times that were measured since the last one, if any."""
+        now, last = time.monotonic(), self.step
+        if step != last:
+            self._gap += (now - self._moved - self._gap) / 8
+            self._thread = threading.get_ident()
+            self.step = step
+            if self._highest is None or step > self._highest:
+                self._highest = step
+        self._moved = now
+        if not self._stages:
+            return None
+        return self.take_stages(max(step - (-1 if last is None else last), 1))
+
+    def add_stage(self, name: str, seconds: float) -> None:
+        total, calls = self._stages.get(name, (0.0, 0))
+        self._stages[name] = (total + seconds, calls + 1)
+        if self.step is None:
+            self.moved()
+
+    def take_stages(self, steps: int | None = None) -> Beat | None:
+        """Seconds a step. Micro-batches add up; a job that logs every tenth step, or never, gets the mean."""
+        stages, self._stages = self._stages, {}
+        metrics = {name: total / min(calls, steps or calls) for name, (total, calls) in stages.copy().items()}
+        return self.beat("stage_time", metrics=metrics) if metrics else None
+
+    def summarize_later(self, beat: Beat) -> None:
+        self._steps.append(beat)
+
+    def summary(self) -> list[Beat]:
+        """One heartbeat with the mean stage times since the last summary, for a rank that does not send each step."""
+        # Without steps nothing else sends the stages. One that has come round again shows that there is a loop.
+        if self.step is None and any(calls > 1 for _, calls in self._stages.copy().values()):
+            self._steps.extend(filter(None, [self.take_stages()]))
+        beats = []
+        try:
+            for _ in range(len(self._steps)):
+                beats.append(self._steps.popleft())
+        except IndexError:  # `flush` is making a summary too
+            pass
+        samples: dict[str, list[float]] = {}
+        for beat in beats:
+            for name, value in beat["metrics"].items():
+                samples.setdefault(name, []).append(value)
+        means = {name: sum(values) / len(values) for name, values in samples.items()}
+        return [{**beats[-1], "metrics": means}] if beats else []
+
+    def beat(self, msg_type: str, **fields: Any) -> Beat:
+        step = {} if self.step is None else {"step": self.step}
+        return {"msg_type": msg_type, "time": time.time(), **step, **fields}
+
+    def ping(self) -> Beat:
+        beat = self.beat("ping")
+        for phase in self.phases[-1:]:
+            beat.update(phase)
+        if self._highest is not None:
+            beat["step"] = self._highest
+        if self._late() and (stack := self._stack()):
+            beat["stack"] = stack
+        return beat
+
+    def turned_late(self) -> bool:
+        was_late, self._was_late = self._was_late, self._late()
+        return self._was_late and not was_late
+
+    def _late(self) -> bool:
+        limit = min(max(3 * self._gap, self._ping_interval / 2), 2 * self._ping_interval)
+        return self._stacks and time.monotonic() - self._moved > limit
+
+    def _stack(self) -> str:
+        frames = sys._current_frames()
+        frame = frames.get(self._thread) or frames.get(threading.main_thread().ident or 0)
+        del frames  # it holds this very frame, and the cycle would keep the job's tensors alive
+        lines: list[str] = []
+        while frame is not None and len(lines) < DEEPEST_STACK:
+            lines.append(f"{frame.f_code.co_filename}:{frame.f_lineno or 0} in {frame.f_code.co_name}")
+            frame = frame.f_back
+        return clean("\n".join(reversed(lines)))

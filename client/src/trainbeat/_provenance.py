@@ -1,0 +1,175 @@
+"""Who started the job, from which commit and with which hyperparameters."""
+
+from __future__ import annotations
+
+import enum
+import getpass
+import hashlib
+import json
+import math
+import os
+import re
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from trainbeat._guard import warn
+
+REDACTED = "[redacted]"
+LARGEST_CONFIG = 60_000
+# Whole words, so that `tokenizer` and `max_tokens` stay.
+SECRET_NAME = re.compile(
+    r"(^|_)(secrets?|password|passwd|pwd|passphrase|credentials?|apikey|authorization|auth|cookie|webhook|dsn)(_|$)"
+    r"|(^|_)(api|access|private|account|license|wandb|openai|signing|encryption)_key(_|$)"
+    r"|(?<!bos_)(?<!eos_)(?<!pad_)(?<!unk_)(?<!sep_)(?<!cls_)(?<!mask_)(?<!per_)token$"
+)
+SECRET_VALUE = re.compile(
+    r"\b(hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|gh[pousr]_\w{20,}|github_pat_\w{20,}|glpat-[\w-]{20,}|xox[abprs]-[\w-]{10,}"
+    r"|A[KS]IA[A-Z0-9]{16}|eyJ[\w-]{8,}\.[\w-]{8,}\.|Bearer \S{8,})|-----BEGIN [A-Z ]*PRIVATE KEY"
+    r"|://[^/\s:@]*:[^/\s@]+@|/bot/v2/hook/|hooks\.slack\.com/"
+    r"|(?i:(?:[?&;]sig|signature|(?:access|api|auth|hf|hub)[_-]?(?:token|key)|[?&-]token|password|secret)=\S)"
+)
+
+
+def user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError, ImportError):  # a container's uid often has no name
+        return ""
+
+
+def script() -> str:
+    name = Path(sys.argv[0]) if getattr(sys, "argv", None) else Path()
+    stem = name.parent.name if name.stem == "__main__" else name.stem
+    return stem if stem and not stem.startswith("-") else "python"
+
+
+def interactive() -> bool:
+    """In a notebook, at a prompt or under a debugger, a long pause is a person thinking."""
+    if hasattr(sys, "ps1") or sys.flags.interactive or {"ipykernel.zmqshell", "pydevd"} & set(sys.modules):
+        shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+        return shell is not None or hasattr(sys, "ps1") or bool(sys.flags.interactive) or "pydevd" in sys.modules
+    # Libraries import pdb without using it, and coverage tools trace: so look at who is tracing or calling.
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_globals.get("__name__") != "bdb":
+        frame = frame.f_back
+    debugger = getattr(sys.modules.get("bdb"), "Bdb", ())
+    return frame is not None or isinstance(getattr(sys.gettrace(), "__self__", None), debugger)
+
+
+def git_state() -> tuple[str, str]:
+    """The branch and the commit, or "". Read from the files: 512 ranks should not each start git."""
+    try:
+        main = getattr(sys.modules.get("__main__"), "__file__", None)
+        starts = [Path(main).resolve().parent] if main and "-packages" not in main else []
+        for start in [*starts, Path.cwd()]:
+            for folder in (start, *start.parents):
+                if (folder / ".git").exists():
+                    return _read_head(folder / ".git")
+    except (OSError, ValueError):
+        pass
+    return "", ""
+
+
+def describe_config(config: Any, token: str) -> dict[str, Any]:
+    """The envelope's `config` and `config_hash`. Secrets are in neither."""
+    plain = jsonable(config, token)
+    if not isinstance(plain, dict):
+        warn(f"config must be a dict, a dataclass or a namespace, not a {type(config).__name__}; it is left out")
+        return {}
+    digest = hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()[:8]
+    sizes = {name: len(json.dumps({name: value})) for name, value in plain.items()}
+    excess = sum(sizes.values()) - LARGEST_CONFIG
+    for name in sorted(sizes, key=sizes.__getitem__, reverse=True):
+        if excess <= 0:
+            break
+        warn(f"config is too large to send whole; its largest values, such as {name!r:.80}, are left out", "config")
+        excess -= sizes[name]
+        del plain[name]
+    return {"config": plain, "config_hash": digest}
+
+
+def jsonable(value: Any, token: str = "", depth: int = 0) -> Any:
+    """`value` as JSON's types, with secrets masked, and the same in every process that holds an equal value."""
+    try:
+        return _plain(value, token, depth)
+    except Exception as error:  # the job's own objects, such as a Hydra config with a `???`, may raise anything
+        return _unreadable(error)
+
+
+def without_secrets(text: str, token: str) -> str:
+    """For a traceback or a job's last output, which go on to a chat."""
+    text = text.replace(token, REDACTED) if len(token) >= 8 else text
+    return re.sub(rf"(?:{SECRET_VALUE.pattern})\S*", REDACTED, text)
+
+
+def _unreadable(error: Exception) -> str:
+    return f"[unreadable: {type(error).__name__}]"
+
+
+def _entry(mapping: Mapping[Any, Any], key: Any) -> Any:
+    try:
+        return mapping[key]
+    except Exception as error:
+        return _unreadable(error)
+
+
+def _plain(value: Any, token: str, depth: int) -> Any:
+    if isinstance(value, enum.Enum):
+        value = value.value
+    if value is None or isinstance(value, (bool, int)):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    if depth > 6:
+        return "..."
+    if type(value).__name__.endswith("Namespace"):
+        value = vars(value)
+    elif hasattr(type(value), "__dataclass_fields__"):
+        value = {field.name: getattr(value, field.name, None) for field in sys.modules["dataclasses"].fields(value)}
+    elif not isinstance(value, (type, Mapping)):
+        for method in ("to_dict", "model_dump"):
+            if hasattr(value, method):
+                return jsonable(getattr(value, method)(), token, depth + 1)
+    if isinstance(value, Mapping):
+        return {clean(key): _masked(str(key), jsonable(_entry(value, key), token, depth + 1)) for key in value}
+    if isinstance(value, (set, frozenset)):
+        value = sorted(value, key=str)
+    if isinstance(value, (list, tuple)) or type(value).__name__ == "ListConfig":
+        return [jsonable(item, token, depth + 1) for item in value]
+    if getattr(value, "shape", None) == () and hasattr(value, "item"):
+        return jsonable(value.item(), token, depth + 1)
+    text = os.fsdecode(value) if isinstance(value, os.PathLike) else re.sub(r" at 0x[0-9a-f]+", "", str(value))
+    return REDACTED if SECRET_VALUE.search(text) or (len(token) >= 8 and token in text) else clean(text)[:2000]
+
+
+def clean(text: object) -> str:
+    """Text that JSON and a database can hold: no NUL, and no lone surrogate from an undecodable path."""
+    return str(text).replace("\0", "").encode(errors="replace").decode()
+
+
+def _masked(name: str, value: Any) -> Any:
+    words = re.sub(r"[^a-z0-9]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
+    if value is None or value == "" or isinstance(value, bool) or not SECRET_NAME.search(words):
+        return value
+    return value if isinstance(value, (int, float)) and words.endswith("token") else REDACTED
+
+
+def _read_head(git: Path) -> tuple[str, str]:
+    if git.is_file():  # a work tree or a submodule
+        git = git.parent / git.read_text().partition("gitdir:")[2].strip()
+    head = (git / "HEAD").read_text().strip()
+    if not head.startswith("ref: "):
+        return "", head[:64]
+    ref = head[5:]
+    if (git / "commondir").exists():
+        git = git / (git / "commondir").read_text().strip()
+    commit = ""
+    if (git / ref).is_file():
+        commit = (git / ref).read_text().strip()
+    elif (git / "packed-refs").exists():
+        lines = (git / "packed-refs").read_text().splitlines()
+        commit = next((line.split()[0] for line in lines if line.endswith(f" {ref}")), "")
+    branch = ref.removeprefix("refs/heads/")
+    return "" if branch == ".invalid" else branch, commit  # HEAD says `.invalid` where refs are kept in a reftable

@@ -1,0 +1,235 @@
+"""The one thread that batches, pings, retries and spools."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import queue
+import random
+import threading
+import time
+from collections.abc import Iterator
+
+from trainbeat import _spool as spool
+from trainbeat._batch import Batch
+from trainbeat._guard import logger, swallow, warn
+from trainbeat._link import Link, Reply, salvage
+from trainbeat._outbox import Outbox
+from trainbeat._progress import Beat, Progress
+from trainbeat._settings import EXIT_PATIENCE, Settings, spool_dir, spool_limit
+from trainbeat._signals import start_thread
+
+LONGEST_BACKOFF = 14.0
+
+
+class Sender:
+    def __init__(self, settings: Settings, progress: Progress) -> None:
+        process = settings.identity.get("process") or os.urandom(8).hex()
+        self._link = Link(settings.url, settings.token)
+        folder = spool.Spool(spool_dir(), process, self._link.shown, spool_limit())
+        self.outbox = Outbox({**settings.identity, "process": process}, settings.details, folder)
+        self.run_url: str | None = None
+        self.stop_asked = False  # in the latest reply
+        self.stop_reason = ""
+        self._progress = progress
+        self._ping_interval = settings.ping_interval
+        self._interval = min(1.0, settings.ping_interval)
+        # What earlier jobs left is for one process a host. In a shared folder, other hosts' is for rank 0.
+        self._leftovers = iter(()) if settings.place.local_rank else self._deliver_leftovers(settings.place.rank == 0)
+        self._leftovers_done = False
+        self._lock = threading.Lock()  # never held across a request
+        self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()  # unlike an Event, safe in a signal handler
+        self._asked = self._served = self._flushed = 0  # tickets of `flush`
+        self._ping_at = self._pack_at = self._retry_at = 0.0
+        self._failures = 0
+        self._unauthorized = False
+        self._request_began: float | None = None
+        self._last_delivery = 0.0
+        self._give_up_on_devices_at = math.inf
+        self._pings = True
+        self._closing = self._closed = self._settled = False
+        self._thread = start_thread("sender", self._work)
+
+    @property
+    def responsive(self) -> bool:
+        began = self._request_began
+        return not self._failures and (began is None or time.monotonic() - began < 0.5)
+
+    def flush(self, timeout: float) -> bool:
+        """Send now, and wait up to `timeout` until the server has everything that was put before this call."""
+        self._asked = ticket = self._asked + 1
+        self._wake.put(None)
+        deadline = time.monotonic() + timeout
+        while self._flushed < ticket:
+            left = deadline - time.monotonic()
+            if left <= 0 or self._closed or (self._unauthorized and self._served >= ticket):
+                return False
+            time.sleep(min(left, 0.001 if timeout < 1 else 0.01))
+        return True
+
+    def close(self, end: Beat | None, longest: float) -> None:
+        """Deliver what the server takes promptly, with `end` last, and spool the rest."""
+        began = time.monotonic()
+        self._give_up_on_devices_at = began + 1
+        self._pings = False
+        if end:
+            self.outbox.put(end)
+        self._closing, self._retry_at = True, 0
+        self._wake.put(None)
+        try:
+            while self._thread.is_alive():
+                if time.monotonic() > min(max(began, self._last_delivery) + EXIT_PATIENCE, began + longest):
+                    break
+                if not self.responsive and self._lock.acquire(timeout=0.05):  # use the wait to spool a large buffer
+                    try:
+                        self.outbox.pack()
+                        self.outbox.save()
+                    finally:
+                        self._lock.release()
+                self._thread.join(0 if self.outbox.behind and not self.responsive else 0.05)
+        finally:  # Ctrl-C cuts the wait short, and loses nothing
+            self._closed = True
+            self._wake.put(None)
+            self._leave_the_rest()
+            self._settled = True
+
+    def wait_until_closed(self, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        while not self._settled and self._thread.is_alive() and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+    def _leave_the_rest(self) -> None:
+        if not self._lock.acquire(timeout=1):  # stuck on a dead disk or device
+            warn("the last heartbeats could be neither sent nor spooled")
+            return
+        try:
+            self.outbox.pack_last()
+            self.outbox.save()
+            if (left := self.outbox.abandon()) and not self._unauthorized:
+                warn(f"{left} unsent heartbeats wait in {self.outbox.spool.folder}; `trainbeat sync` sends them")
+        finally:
+            self._lock.release()
+        if self.outbox.dropped:
+            warn(f"{self.outbox.dropped} heartbeats were dropped in all")
+
+    def _work(self) -> None:
+        while not self._closed:
+            try:
+                pause = self._turn()
+            except Exception:
+                swallow("the sender")
+                pause = self._interval
+            if pause is None:
+                break
+            with contextlib.suppress(queue.Empty):
+                self._wake.get(timeout=max(pause, 0))
+                while True:
+                    self._wake.get_nowait()
+        self._link.close()
+
+    def _turn(self) -> float | None:
+        """Make at most one request. Gives the seconds until the next turn, or None when all is done."""
+        ticket, closing, now, outbox = self._asked, self._closing, time.monotonic(), self.outbox
+        if self._progress.turned_late():
+            self._ping_at = now
+        ping_due = now >= self._ping_at and self._pings
+        backlog = bool(outbox.batches or self._failures)
+        with self._lock:
+            if self._closed:
+                return None
+            if ping_due:
+                self._ping_at = now + self._ping_interval
+                for beat in self._progress.summary():
+                    outbox.put(beat)
+            # A ping rides with the other heartbeats, unless that would make it wait behind them.
+            rides = ping_due and not backlog and not outbox.filling
+            if rides:
+                outbox.put(self._progress.ping())
+            if rides or closing or now >= self._pack_at or ticket > self._served or outbox.filling:
+                self._pack_at = now + self._interval * (5 if self._failures else 1)
+                outbox.pack(force=now >= self._give_up_on_devices_at)
+                if self._failures:
+                    outbox.save()
+            self._served = ticket
+            batch = outbox.batches[0] if outbox.batches else None
+            jumps = bool(self._failures) or (ping_due and not (rides and outbox.packed_all))
+            ping = outbox.alone(self._progress.ping()) if jumps and self._pings and now >= self._retry_at else None
+        if now >= self._retry_at:
+            if ping:
+                self._send(ping)
+            if batch and (closing or not self._failures):
+                self._send(batch)
+        return self._rest(ticket, closing)
+
+    def _rest(self, ticket: int, closing: bool) -> float | None:
+        outbox, now = self.outbox, time.monotonic()
+        if outbox.behind:
+            return 0
+        if self._failures:
+            return None if closing and self._unauthorized else min(self._retry_at - now, self._interval)
+        if outbox.batches:
+            return 0
+        if outbox.packed_all:
+            self._flushed = ticket
+        elif closing or ticket > self._flushed:
+            self._pack_at = now + 0.05
+            return 0.05
+        if not self._leftovers_done and not self._closed:
+            self._leftovers_done = next(self._leftovers, None) is None
+            return 0
+        return None if closing else min(self._pack_at, self._ping_at) - now
+
+    def _deliver_leftovers(self, any_host: bool) -> Iterator[bool]:
+        for folder, url in spool.abandoned(self.outbox.spool.folder.parent, any_host):
+            if url == self._link.shown:
+                for _ in spool.deliver(folder, self._link):
+                    yield True
+
+    def _send(self, batch: Batch) -> None:
+        try:
+            body = batch.read()
+        except OSError:  # `trainbeat sync` took it while this process was suspended
+            with self._lock:
+                self.outbox.remove(batch)
+            return
+        self._request_began = began = time.monotonic()
+        reply = self._link.post(body)
+        self._request_began = None
+        with self._lock:
+            if self._closed:
+                return
+            if reply.status == 200:
+                self.outbox.delivered(batch)
+                self._heard(reply)
+            elif reply.status in (400, 413):
+                self._failures = 0
+                self.outbox.replace(batch, salvage(batch, body, reply))
+            else:
+                self._failed(batch, reply, began)
+
+    def _heard(self, reply: Reply) -> None:
+        self._failures, self._unauthorized, self._last_delivery = 0, False, time.monotonic()
+        if self.run_url is None and reply.body.get("run_url"):
+            self.run_url = str(reply.body["run_url"])
+            logger.info("trainbeat: this run is at %s", self.run_url)
+        if (stop := reply.body.get("stop")) is not None:
+            self.stop_reason = str((isinstance(stop, dict) and stop.get("reason")) or "no reason given")
+        self.stop_asked = stop is not None
+
+    def _failed(self, batch: Batch, reply: Reply, began: float) -> None:
+        self._failures += 1
+        batch.failures += 1
+        self._unauthorized = reply.status in (401, 403)
+        backoff = min(0.5 * 2 ** min(max(self._failures, batch.failures) - 1, 5), 1.4 * self._ping_interval)
+        # The jitter keeps 512 ranks from coming back in the same instant.
+        wait = min(max(backoff * random.SystemRandom().uniform(0.7, 1), reply.retry_after), LONGEST_BACKOFF)
+        self._retry_at = began + (min(wait, 0.5) if self._closing else wait)
+        if self._unauthorized:
+            warn(f"{reply.problem}. Heartbeats are spooled; `trainbeat sync` sends them with a good token", "token")
+        elif self._failures > 1:
+            warn(f"{reply.problem}. Heartbeats are kept, and sent when it is back", "link")
+        batches = self.outbox.batches
+        if batch.failures >= 3 and batches and batches[0] is batch and not self._closing:
+            batches.rotate(-1)  # pings get through and this does not, so it must not hold up the rest
+        self.outbox.save()

@@ -1,0 +1,189 @@
+"""A run's settings: arguments first, then the environment, then what can be found out."""
+
+from __future__ import annotations
+
+import os
+import socket
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from trainbeat import _provenance as provenance
+from trainbeat._collective import first_offer
+from trainbeat._durations import seconds
+from trainbeat._guard import warn
+from trainbeat._launcher import Place, find_job
+
+PING_INTERVAL = 10.0
+SPOOL_MB = 256
+EXIT_PATIENCE = 3.0  # how long an exit waits without a reply
+LONGEST_EXIT = 30.0  # and while a backlog is being accepted
+# Ranks that this process goes on to launch (Lightning, multiprocessing) find its made-up run name here.
+INHERITED_RUN = "_TRAINBEAT_INHERITED_RUN"
+INHERITED_EXPERIMENT = "_TRAINBEAT_INHERITED_EXPERIMENT"  # from `trainbeat run --experiment`
+
+
+class Settings(NamedTuple):
+    identity: dict[str, Any]  # in every batch
+    details: dict[str, Any]  # until the server has them
+    url: str = ""  # "" turns the client off
+    token: str = ""
+    place: Place = Place(0, None, None)
+    sends_metrics: bool = False
+    devices: bool = True
+    cpu_stats: bool | None = None
+    ping_interval: float = PING_INTERVAL
+
+    def __repr__(self) -> str:
+        return f"Settings({self.identity})"  # tracebacks that show variables must not show the token
+
+
+def switched_off(run: str | None = None) -> Settings:
+    return Settings({"run": run or ""}, {})
+
+
+def server_url(url: str | None = None) -> str:
+    url = str(url or os.environ.get("TRAINBEAT_URL") or os.environ.get("MONITOR_SERVER") or "").strip().rstrip("/")
+    url = url.removesuffix("/heartbeats").removesuffix("/api/v1")
+    return url if not url or "://" in url else f"http://{url}"
+
+
+def server_token(token: str | None = None) -> str:
+    return str(token or os.environ.get("TRAINBEAT_TOKEN", "")).strip()
+
+
+def cluster_name(cluster: str | None = None) -> str:
+    return str(cluster or os.environ.get("CLUSTER_NAME") or os.environ.get("SLURM_CLUSTER_NAME", ""))
+
+
+def disabled() -> bool:
+    return os.environ.get("TRAINBEAT_DISABLED", "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
+def spool_dir() -> Path:
+    state = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
+    return Path(
+        os.path.abspath(os.path.expanduser(os.environ.get("TRAINBEAT_SPOOL_DIR") or f"{state}/trainbeat/spool"))
+    )
+
+
+def spool_limit() -> int:
+    text = os.environ.get("TRAINBEAT_SPOOL_MB", "").strip() or str(SPOOL_MB)
+    if not text.isdecimal():
+        warn(f"TRAINBEAT_SPOOL_MB must be a whole number, not {text!r}; using {SPOOL_MB}")
+    return (int(text) if text.isdecimal() else SPOOL_MB) * 2**20
+
+
+def default_name(place: Place, script: str = "", nth: int = 1) -> str:
+    """The name of this process's `nth` run that was given none."""
+    script = script or provenance.script()
+    many = place.rank > 0 or (place.world_size or 1) > 1
+    job = find_job(os.environ, socket.gethostname(), script)
+    if named := os.environ.get("TRAINBEAT_RUN"):
+        return named
+    if common := (job and job.run) or (many and os.environ.get(INHERITED_RUN)):
+        return common if nth == 1 else f"{common}-{nth}"
+    name = f"{script}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+    if many and (agreed := first_offer(f"trainbeat/run/{nth}", name)):
+        return agreed
+    if many:
+        warn("the ranks of this job have no job id in common, so each makes a run of its own; set TRAINBEAT_RUN")
+    else:
+        os.environ[INHERITED_RUN] = name
+    return name
+
+
+def resolve(
+    run: str,
+    place: Place,
+    *,
+    url: str | None = None,
+    token: str | None = None,
+    cluster: str | None = None,
+    experiment: str | None = None,
+    labels: Mapping[str, object] | None = None,
+    rules: Mapping[str, Any] | None = None,
+    config: Any = None,
+    cpu_stats: bool | None = None,
+    metrics_rank: int = 0,
+    ping_interval: float | str | None = None,
+) -> Settings:
+    host, owner, token = socket.gethostname(), provenance.user(), server_token(token)
+    branch, commit = provenance.git_state()
+    job = find_job(os.environ, host, "")
+    overrides = _rules(rules)
+    experiment = experiment or os.environ.get(INHERITED_EXPERIMENT)
+    identity = {
+        "run": provenance.clean(run),
+        "cluster": provenance.clean(cluster_name(cluster)),
+        "rank": place.rank,
+        "world_size": place.world_size or None,
+        "host": host,
+    }
+    details = {
+        "experiment": provenance.clean(experiment or branch or f"{owner or 'runs'}-{time.strftime('%Y-%m')}"),
+        "owner": owner,
+        "commit": commit,
+        "job_id": job and job.id,
+        "labels": _labels(labels),
+        "rules": overrides,
+    }
+    if config is not None and place.rank == metrics_rank:
+        details.update(provenance.describe_config(config, token))
+    return Settings(
+        url=server_url(url),
+        token=token,
+        identity={key: value for key, value in identity.items() if value not in (None, "")},
+        details={key: value for key, value in details.items() if value},
+        place=place,
+        sends_metrics=place.rank == metrics_rank,
+        cpu_stats=cpu_stats,
+        ping_interval=_ping_interval(ping_interval, overrides),
+    )
+
+
+def _labels(labels: Mapping[str, object] | None) -> dict[str, str]:
+    found: dict[Any, object] = {}
+    for item in filter(str.strip, os.environ.get("TRAINBEAT_LABELS", "").split(",")):
+        name, equals, value = item.partition("=")
+        if equals and name.strip():
+            found[name.strip()] = value.strip()
+        else:
+            warn(f"TRAINBEAT_LABELS should look like tier=prod,team=nlp; {item!r} is left out")
+    found.update(_mapping("labels", labels))
+    return {
+        provenance.clean(name): provenance.clean(str(value).lower() if isinstance(value, bool) else value)
+        for name, value in found.items()
+    }
+
+
+def _rules(rules: Mapping[str, Any] | None) -> dict[str, Any]:
+    quiet = {"stall": {"enabled": False}, "idle_gpu": {"enabled": False}} if provenance.interactive() else {}
+    asked = {
+        str(name): {str(key): _parameter(value) for key, value in rule.items()} if isinstance(rule, Mapping) else rule
+        for name, rule in _mapping("rules", rules).items()
+    }
+    return {**quiet, **{name: rule if isinstance(rule, dict) else _parameter(rule) for name, rule in asked.items()}}
+
+
+def _parameter(value: Any) -> Any:
+    return value.total_seconds() if hasattr(value, "total_seconds") else provenance.jsonable(value)
+
+
+def _mapping(name: str, value: Any) -> Mapping[Any, Any]:
+    if value is not None and not isinstance(value, Mapping):
+        warn(f"{name} must be a dict, not a {type(value).__name__}; it is left out")
+    return value if isinstance(value, Mapping) else {}
+
+
+def _ping_interval(given: float | str | None, rules: dict[str, Any]) -> float:
+    given = given or os.environ.get("TRAINBEAT_PING_INTERVAL") or PING_INTERVAL
+    interval = seconds(given)
+    if interval is None or not 0.05 <= interval <= 20:
+        warn(f"the ping interval must be from 0.05 to 20 seconds, not {given!r}; using {PING_INTERVAL:g}")
+        interval = PING_INTERVAL
+    # Under a short stall limit, the steps and the stack have to reach the server before the alert opens.
+    stall = rules.get("stall")
+    after = seconds(stall.get("after")) if isinstance(stall, dict) else None
+    return min(interval, max(after / 5, 0.2)) if after else interval

@@ -1,0 +1,68 @@
+"""The `trainbeat` command."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from trainbeat._version import __version__
+from trainbeat.cli import _commands, _tail, _wrap
+
+
+def main() -> NoReturn:
+    parser = _parser()
+    args = parser.parse_args()
+    # Through the environment, so that a wrapped job's own client gets them too.
+    for option, variable in (("url", "TRAINBEAT_URL"), ("cluster", "CLUSTER_NAME")):
+        if getattr(args, option, None):
+            os.environ[variable] = getattr(args, option)
+    try:
+        args.action(args)
+    except _commands.Failure as failure:
+        sys.exit(f"trainbeat: {failure}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    sys.exit(0)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="trainbeat",
+        description="Tell a Trainbeat server about training jobs. Set TRAINBEAT_URL and TRAINBEAT_TOKEN first.",
+    )
+    parser.add_argument("--version", action="version", version=f"trainbeat {__version__}")
+    commands = parser.add_subparsers(required=True, dest="subcommand", metavar="COMMAND")
+
+    def add(name: str, action: object, purpose: str, cluster: bool = True) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.")
+        command.set_defaults(action=action)
+        command.add_argument("--url", help="the server's address (default: TRAINBEAT_URL)")
+        if cluster:
+            command.add_argument("--cluster", help="default: CLUSTER_NAME, else Slurm's, else the token's")
+        return command
+
+    run = add("run", _wrap.run, "watch an unmodified job from outside")
+    run.add_argument("--inject", action="store_true", help="also start the client inside each Python rank")
+    run.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND ...")
+    tail = add("tail", _tail.tail, "send what a log file says")
+    tail.add_argument("--no-follow", action="store_true", help="send the file as a past run's history, and exit")
+    tail.add_argument("file", type=Path, metavar="FILE")
+    for command in (run, tail):
+        command.add_argument("--run", metavar="NAME", help="default: TRAINBEAT_RUN, else the scheduler's job")
+        command.add_argument("--experiment", metavar="NAME", help="default: the git branch, else the user and month")
+        command.add_argument("--rules", metavar="JSON", help='rule overrides, as in \'{"stall": {"after": "10m"}}\'')
+
+    expect = add("expect", _commands.expect, "say that a run is due to start, so that its absence is an alert")
+    expect.add_argument("run", metavar="RUN")
+    when = expect.add_mutually_exclusive_group()
+    when.add_argument("--within", metavar="DURATION", default="30m", help="such as 90s, 30m or 2h (default: 30m)")
+    when.add_argument("--cancel", action="store_true", help="it is no longer due")
+
+    add("check", _commands.check, "test the address and the token, and say what is wrong", cluster=False)
+    sync = add("sync", _commands.sync, "send the heartbeats that finished jobs left in the spool", cluster=False)
+    sync.add_argument("folder", nargs="?", type=Path, metavar="DIR", help="default: TRAINBEAT_SPOOL_DIR")
+    sync.add_argument("--all", action="store_true", help="also those that were meant for another address")
+    return parser

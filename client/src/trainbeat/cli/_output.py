@@ -1,0 +1,112 @@
+"""Passing a job's stdout and stderr on, byte for byte, while reading along."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import select
+import stat
+import subprocess
+import termios
+import time
+from collections import deque
+
+from trainbeat._guard import harmless
+from trainbeat.cli._logs import ANSI, Lines, LogReader
+
+LAST_LINES = 60
+LINGER = 1.0  # a daemon that the job left behind may hold the output open for ever
+
+
+class Stream:
+    def __init__(self, target: int) -> None:
+        self.target = target
+        self.lines = Lines()
+        # A terminal stays a terminal, or the job would drop its colours and bars.
+        self.is_terminal = os.isatty(target)
+        self.source, self.sink = os.openpty() if self.is_terminal else os.pipe()
+        if self.is_terminal:
+            mode = termios.tcgetattr(self.sink)
+            mode[1] &= ~termios.OPOST  # the real terminal adds the carriage returns
+            termios.tcsetattr(self.sink, termios.TCSANOW, mode)
+        os.set_blocking(self.source, False)
+
+    def resize(self) -> None:
+        if self.is_terminal:
+            with contextlib.suppress(OSError):
+                fcntl.ioctl(self.source, termios.TIOCSWINSZ, fcntl.ioctl(self.target, termios.TIOCGWINSZ, bytes(8)))
+
+    def relay(self) -> bytes | None:
+        """Pass on what is there. None once the stream is over."""
+        try:
+            data = os.read(self.source, 2**20)
+        except BlockingIOError:
+            return b""
+        except OSError:  # how a terminal says that it is over
+            return None
+        rest = memoryview(data)
+        while rest:
+            try:
+                rest = rest[os.write(self.target, rest) :]
+            except BlockingIOError:
+                select.select([], [self.target], [])
+            except BrokenPipeError:  # closing our end tells the job, as it would have been told
+                return None
+            except OSError:  # a full disk loses this output, and must not kill the job with SIGPIPE
+                break
+        return data or None
+
+    def hand_over(self) -> None:
+        """Leave a reader behind, or a process that outlives the command would die of SIGPIPE at its next print."""
+        # Whoever reads a pipe waits for its end, so only a file or a terminal gets the rest.
+        keeps = self.is_terminal or stat.S_ISREG(os.fstat(self.target).st_mode)
+        os.set_blocking(self.source, True)
+        with contextlib.suppress(OSError):
+            nowhere = subprocess.DEVNULL
+            subprocess.Popen(["cat"], stdin=self.source, stdout=self.target if keeps else nowhere, stderr=nowhere)
+
+
+class Output:
+    def __init__(self) -> None:
+        # After 2>&1, one channel keeps the two in order.
+        merged = os.path.samestat(os.fstat(1), os.fstat(2))
+        self.streams = [Stream(1)] if merged else [Stream(1), Stream(2)]
+        self.last_lines: deque[str] = deque(maxlen=LAST_LINES)
+        self.still_open: list[Stream] = []
+        self.job_ended_at: float | None = None
+        self.resize()
+
+    def resize(self) -> None:
+        for stream in self.streams:
+            stream.resize()
+
+    def pump(self, reader: LogReader) -> None:
+        """Run until the job's output ends."""
+        streams = self.streams.copy()
+        while streams:
+            last_round = self.job_ended_at is not None and time.monotonic() > self.job_ended_at + LINGER
+            if not select.select([stream.source for stream in streams], [], [], 0.5)[0]:
+                self._read(reader, [], paused=True)
+            # stderr is fetched first and read last, so that no progress bar comes before the metrics it belongs to.
+            for stream, data in reversed([(stream, stream.relay()) for stream in reversed(streams)]):
+                self._read(reader, stream.lines.feed(data) if data else [])
+                if data is None or last_round:
+                    self._read(reader, stream.lines.finish())
+                    streams.remove(stream)
+                    if data is None:
+                        os.close(stream.source)
+                    else:
+                        self.still_open.append(stream)
+        self._read(reader, [], paused=True)
+
+    @harmless
+    def _read(self, reader: LogReader, lines: list[str], paused: bool = False) -> None:
+        for line in lines:
+            if line.strip():
+                if self.last_lines and "%|" in line and "%|" in self.last_lines[-1]:
+                    self.last_lines.pop()  # as on a screen, a bar replaces the one before
+                self.last_lines.append(ANSI.sub("", line[:500]))
+            reader.read(line)
+        if paused:
+            reader.release()

@@ -1,0 +1,167 @@
+"""`trainbeat tail`: what a log file holds is history, and what is added to it is live."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import os
+import signal
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from trainbeat import _wrapper as wrapper
+from trainbeat._batch import chunks, seal
+from trainbeat._guard import warn
+from trainbeat._launcher import Place
+from trainbeat._link import Link
+from trainbeat._progress import Beat
+from trainbeat._run import Run
+from trainbeat._settings import Settings, disabled
+from trainbeat._spool import send_whole
+from trainbeat.cli._commands import Failure, connect, watcher_settings
+from trainbeat.cli._logs import Lines, LogReader
+
+BLOCK = 2**16
+POLL = 0.2
+FORMATS = "InternLM, Megatron, HF Trainer, key=value and :::MLLOG lines"
+PACKED = (b"\x1f\x8b", b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh9")
+
+
+def forward(run: Run, beat: Beat) -> None:
+    """Send what a live log says, unless the job's own client sends the same."""
+    if beat["msg_type"] == "mlperf":
+        if not wrapper.announced(wrapper.MLPERF):
+            run._heartbeat("mlperf", {"line": beat["line"]})
+    elif not wrapper.announced(wrapper.METRICS):
+        run._heartbeat(beat["msg_type"], beat.get("metrics", {}), beat.get("step"))
+
+
+def tail(args: Namespace) -> None:
+    if disabled():
+        raise Failure("TRAINBEAT_DISABLED is set, so nothing is sent")
+    link = connect()
+    settings = watcher_settings(args, Place(0, None, 0), args.file.stem)
+    settings = settings._replace(devices=False)  # this is often a login node
+    try:
+        if args.no_follow:
+            _send_finished(args.file, settings, link)
+        else:
+            _follow(args.file, settings, link)
+    except OSError as error:
+        raise Failure(f"cannot read {args.file}: {error.strerror}") from None
+
+
+class _Log:
+    def __init__(self, path: Path) -> None:
+        self.file = open(path, "rb")  # noqa: SIM115
+        self.beats: list[Beat] = []
+        self._lines = Lines()
+        self.reader = LogReader(self.beats.append)
+        self._first = True
+
+    def read(self, last: bool = False) -> Iterator[Beat]:
+        """The heartbeats up to the file's present end. A line that is half written waits, unless it is the `last`."""
+        while data := self.file.read(BLOCK):
+            if self._first and data.startswith(PACKED):
+                raise Failure(f"{self.file.name} is compressed; unpack it first")
+            self._first = False
+            for line in self._lines.feed(data):
+                self.reader.read(line)
+            yield from self._take()
+        for line in self._lines.finish() if last else ():
+            self.reader.read(line)
+        self.reader.release()
+        yield from self._take()
+
+    def _take(self) -> list[Beat]:
+        beats = self.beats.copy()
+        self.beats.clear()
+        return beats
+
+
+def _send_finished(path: Path, settings: Settings, link: Link) -> None:
+    log = _Log(path)
+    with log.file:
+        beats = log.read(last=True)
+        if (first := next(beats, None)) is None:
+            raise Failure(f"{path} has no steps or metrics that can be read; known are {FORMATS}")
+        # Named after the log, so that sending it again makes no new attempt.
+        settings.identity["process"] = _digest(repr(first))
+        sent, page = _send_history(_with_end(itertools.chain([first], beats), log), settings, link, patient=False)
+    print(f"Sent {sent} heartbeats to {page} ({log.reader.status})")
+
+
+def _with_end(beats: Iterator[Beat], log: _Log) -> Iterator[Beat]:
+    where: Beat = {}
+    for beat in beats:
+        where.update({key: beat[key] for key in ("step", "time") if key in beat})
+        yield beat
+    yield {"msg_type": "end", "status": log.reader.status, **where}
+
+
+def _send_history(beats: Iterator[Beat], settings: Settings, link: Link, patient: bool) -> tuple[int, str]:
+    sent, page = 0, link.shown
+    for number, chunk in enumerate(chunks(beat for beat in beats if beat["msg_type"] != "ping")):
+        name = _digest(f"{number}{chunk}")
+        details = settings.details if number == 0 else {}
+        batch = seal({**details, **settings.identity, "batch_id": f"tail-{name}", "backfill": True}, chunk, name[:12])
+        for attempt in itertools.count():
+            replies = list(send_whole(batch, link))
+            failed = next((reply for _, reply in replies if reply.status not in (200, 400, 413)), None)
+            if failed is None:
+                break
+            if failed.status in (401, 403, 404) or (attempt >= 2 and not patient):
+                raise Failure(failed.problem)
+            warn(f"{failed.problem}. Trying again", "history")
+            time.sleep(min(max(0.5 * 2 ** min(attempt, 5), failed.retry_after), 14))
+        if not any(reply.status == 200 for _, reply in replies) and not patient:
+            raise Failure(replies[0][1].problem)
+        sent += sum(count for count, reply in replies if reply.status == 200)
+        page = replies[-1][1].body.get("run_url", page)
+    return sent, page
+
+
+def _follow(path: Path, settings: Settings, link: Link) -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    settings.identity["process"] = os.urandom(8).hex()
+    if not (existed := path.exists()):  # a job in the queue has no log yet, and is not stalled
+        print(f"Waiting for {path} to appear.", file=sys.stderr)
+    while not path.exists():
+        time.sleep(POLL)
+    log = _Log(path)
+    if existed:
+        _send_history(log.read(), settings, link, patient=True)
+    run = Run(settings)
+    print(f"Following {path} as the run {run.name}. Ctrl-C ends it.", file=sys.stderr)
+    try:
+        while True:
+            replaced = _replaced(path, log.file)
+            for beat in log.read(last=replaced):
+                forward(run, beat)
+            if replaced:
+                log.file.close()
+                log = _Log(path)
+            if run.should_stop(sync=False):
+                warn("this run was asked to stop, which `trainbeat tail` cannot do; use `trainbeat run`")
+            time.sleep(POLL)
+    except KeyboardInterrupt:
+        pass
+    finally:
+        run.finish("stopped", "The log is no longer followed")
+
+
+def _replaced(path: Path, file: BinaryIO) -> bool:
+    """Whether the log was rotated, or emptied by a requeue."""
+    try:
+        now = path.stat()
+    except OSError:
+        return False
+    return file.seekable() and (not os.path.samestat(now, os.fstat(file.fileno())) or now.st_size < file.tell())
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]

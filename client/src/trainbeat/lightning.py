@@ -1,0 +1,224 @@
+"""For Lightning: `Trainer(callbacks=[TrainbeatCallback()])` does it all, and `TrainbeatLogger` only the curves."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import re
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from trainbeat._endings import Ending, ending_of
+from trainbeat._framework import Watch
+from trainbeat._guard import harmless
+from trainbeat._launcher import process_group
+from trainbeat._provenance import jsonable
+from trainbeat._run import Run
+from trainbeat._values import snapshot
+
+__all__ = ["TrainbeatCallback", "TrainbeatLogger"]
+
+
+def _lightning() -> Any:
+    """It comes as two packages, and a trainer of one refuses the classes of the other."""
+    for name in ("lightning.pytorch", "pytorch_lightning"):
+        if name in sys.modules:
+            return importlib.import_module(name)
+    try:
+        return importlib.import_module("lightning.pytorch")
+    except ModuleNotFoundError:
+        return importlib.import_module("pytorch_lightning")
+
+
+_Callback: Any = _lightning().Callback
+_Logger: Any = _lightning().loggers.Logger
+
+_DEVICE_KEY = re.compile(r"\w*DeviceStatsMonitor\.on_\w+?_batch_(?:start|end).(.+)")
+_CPU_STATS = ("cpu_percent", "cpu_vm_percent", "cpu_swap_percent")
+_GPU_STATS = {
+    "allocated_bytes.all.current": "gpu_memory_allocated_bytes",
+    "reserved_bytes.all.current": "gpu_memory_reserved_bytes",
+    "num_ooms": "gpu_ooms",
+}
+
+
+class TrainbeatLogger(_Logger):
+    """Sends what the module logs, its hyperparameters and `DeviceStatsMonitor`'s readings. Takes `init`'s arguments."""
+
+    def __init__(self, run: str | None = None, **options: Any) -> None:
+        super().__init__()
+        self._watch = Watch(run, options)
+        self._has_callback = False
+
+    @property
+    def name(self) -> str:
+        return "trainbeat"
+
+    @property
+    def version(self) -> str:
+        return self._watch.run.name if self._watch.started else self._watch.name or ""
+
+    @property
+    def experiment(self) -> Run:
+        """The run. Lightning asks for it on every rank as it sets up, and so every rank pings."""
+        return self._watch.run
+
+    @harmless
+    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        if self._watch.started:
+            self.experiment._describe(config=jsonable(params))
+        else:  # the launcher may yet spawn the real rank 0
+            self._watch.options["config"] = {**jsonable(self._watch.options.get("config") or {}), **jsonable(params)}
+
+    @harmless
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        matches = {name: _DEVICE_KEY.fullmatch(str(name)) for name in metrics}
+        if stats := {match[1]: metrics[name] for name, match in matches.items() if match}:
+            self._log_devices(snapshot(stats)[0])
+        if rest := {name: metrics[name] for name, match in matches.items() if not match}:
+            self.experiment.log(rest, step)
+
+    @harmless
+    def finalize(self, status: str) -> None:
+        if self._has_callback:
+            return
+        if status == "failed":  # called while the exception is being handled
+            self._watch.end(_ending(sys.exc_info()[1]) if sys.exc_info()[1] else Ending("failed"))
+        else:
+            self._watch.end(Ending("terminated", "Requeued") if status == "finished" else Ending("finished"))
+
+    def _log_devices(self, stats: dict[str, Any]) -> None:
+        run = self.experiment
+        if not run._settings.place.local_rank:
+            run._report_device("cpu", {name: stats[name] for name in _CPU_STATS if name in stats})
+        if gpu := {ours: stats[theirs] for theirs, ours in _GPU_STATS.items() if theirs in stats}:
+            if run._devices and run._devices.blind_to_gpus and "gpu_memory_reserved_bytes" in gpu:
+                gpu["gpu_memory_used_bytes"] = gpu["gpu_memory_reserved_bytes"]
+            run._report_device(_current_gpu(), gpu)
+
+
+class TrainbeatCallback(_Callback):
+    """Beats on each step, times its stages, declares eval and checkpoints, and stops the trainer when asked to.
+
+    It takes `init`'s arguments, and adds a `TrainbeatLogger` if the trainer has none. The ranks vote on a stop every
+    `stop_check_every` steps.
+    """
+
+    def __init__(self, run: str | None = None, *, stop_check_every: int = 1, **options: Any) -> None:
+        self._watch = Watch(run, options)
+        self._stop_check_every = max(int(stop_check_every), 1)
+        self._added: TrainbeatLogger | None = None
+        self._global_step = 0
+        self._steps = 0
+
+    @property
+    def run(self) -> Run:
+        return self._watch.run
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if process_group() is None and trainer.world_size > 1:  # XLA
+            self._watch.options.update(rank=trainer.global_rank, world_size=trainer.world_size)
+        for logger in trainer.loggers:
+            if isinstance(logger, TrainbeatLogger):
+                logger._has_callback = True
+        self._watch.run  # noqa: B018
+        self._watch.lap(None)
+
+    @harmless
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        # Not in `setup`: the first logger decides where checkpoints go, and that must not change.
+        if not any(isinstance(logger, TrainbeatLogger) for logger in trainer.loggers):
+            self._added = TrainbeatLogger(self.run.name)
+            self._added._watch, self._added._has_callback = self._watch, True
+            trainer.loggers = [*trainer.loggers, self._added]
+
+    @harmless
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._global_step = trainer.global_step
+        self._watch.enter(None)
+        self._watch.lap(None)
+
+    @harmless
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        self._watch.enter(None)
+        self._watch.lap(None)
+
+    @harmless
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        self._watch.enter(None)
+        self._watch.lap("data")
+
+    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
+        self._watch.lap("fwd")
+
+    def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
+        self._watch.lap("bwd")
+
+    @harmless
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        self._watch.lap("optimizer")
+        if trainer.global_step == self._global_step:  # gradients are being accumulated
+            return
+        self._global_step = trainer.global_step
+        self._steps += 1
+        # First, so that no error below can keep one rank from the vote.
+        if self._steps % self._stop_check_every == 0 and self._told_to_stop(trainer):
+            trainer.should_stop = True
+        # The count that loggers get. `global_step` is one ahead, and counts each of several optimizers.
+        step = getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step - 1)
+        loss: Any = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        metrics = {}
+        if loss is not None and self.run._settings.sends_metrics and "loss" not in trainer.callback_metrics:
+            scale = trainer.accumulate_grad_batches  # Lightning has divided by it
+            metrics["loss"] = loss if scale == 1 else loss.detach() * scale
+        self._watch.step(step, metrics)
+        self._watch.lap(None)
+
+    @harmless
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        self.on_fit_start(trainer, pl_module)
+        self._watch.enter("eval")
+
+    @harmless
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        self._watch.enter(None)
+
+    on_test_start = on_predict_start = on_validation_start
+    on_test_end = on_predict_end = on_validation_end
+
+    @harmless
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
+        # No hook follows the write, so the phase lasts until the next thing that the trainer does.
+        if trainer.state.status == "running":
+            self._watch.enter("checkpoint")
+
+    @harmless
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._leave(trainer, _ending(exception))
+
+    @harmless
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._leave(trainer, Ending("finished"))
+
+    def _leave(self, trainer: Any, ending: Ending) -> None:
+        trainer.loggers = [logger for logger in trainer.loggers if logger is not self._added]
+        self._watch.end(ending)
+
+    def _told_to_stop(self, trainer: Any) -> bool:
+        stop = self.run.should_stop()
+        if process_group() is None and trainer.world_size > 1:
+            stop = self.run._stopping = bool(trainer.strategy.reduce_boolean_decision(stop, all=False))
+        return stop
+
+
+def _ending(error: BaseException | None) -> Ending:
+    return Ending("terminated") if type(error).__name__ == "SIGTERMException" else ending_of(error)
+
+
+def _current_gpu() -> str:
+    """The name that the host's own readings give to this rank's GPU."""
+    cuda = sys.modules["torch"].cuda
+    index = cuda.current_device() if cuda.is_initialized() else 0
+    visible = [entry.strip() for entry in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")]
+    return f"gpu{visible[index] if index < len(visible) and visible[index].isdecimal() else index}"
