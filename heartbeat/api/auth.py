@@ -1,0 +1,94 @@
+"""Authentication and permissions for every API route. `request.auth` is always an Actor."""
+
+from typing import Any, cast
+
+from drf_spectacular.extensions import OpenApiAuthenticationExtension
+from rest_framework import authentication, exceptions, permissions
+from rest_framework.request import Request
+
+from heartbeat.access import Actor, actor_for_token, actor_for_user
+
+
+def actor_of(request: Request) -> Actor:
+    return cast(Actor, request.auth)
+
+
+class BearerAuthentication(authentication.BaseAuthentication):
+    def authenticate(self, request: Request) -> tuple[None, Actor] | None:
+        header = request.META.get("HTTP_AUTHORIZATION")
+        if not header:
+            return None
+        scheme, _, secret = header.strip().partition(" ")
+        if scheme.lower() == "basic":
+            return None  # meant for a proxy in front of us; the login may still do
+        if scheme.lower() != "bearer":
+            raise exceptions.AuthenticationFailed("Send the token as `Authorization: Bearer TOKEN`.")
+        actor = actor_for_token(secret.strip())
+        if actor is None:
+            raise exceptions.AuthenticationFailed("The token is unknown or has been revoked.")
+        return None, actor
+
+    def authenticate_header(self, request: Request) -> str:
+        return "Bearer"
+
+
+class LoginAuthentication(authentication.SessionAuthentication):
+    def authenticate(self, request: Request) -> tuple[Any, Actor] | None:
+        found = super().authenticate(request)
+        return (found[0], actor_for_user(found[0])) if found else None
+
+
+class BearerScheme(OpenApiAuthenticationExtension):
+    target_class = BearerAuthentication
+    name = "token"
+
+    def get_security_definition(self, auto_schema: Any) -> dict[str, str]:
+        return {"type": "http", "scheme": "bearer"}
+
+
+class LoginScheme(OpenApiAuthenticationExtension):
+    target_class = LoginAuthentication
+    name = "login"
+
+    def get_security_definition(self, auto_schema: Any) -> dict[str, str]:
+        return {"type": "apiKey", "in": "cookie", "name": "trainbeat_session"}
+
+
+class IsKnown(permissions.BasePermission):
+    def has_permission(self, request: Request, view: Any) -> bool:
+        return isinstance(request.auth, Actor) and self.allows(request.auth, request)
+
+    def allows(self, actor: Actor, request: Request) -> bool:
+        return True
+
+
+class CanIngest(IsKnown):
+    message = "This takes a token with the ingest or admin scope."
+
+    def allows(self, actor: Actor, request: Request) -> bool:
+        return actor.may_ingest
+
+
+class CanRead(IsKnown):
+    """The default. A view that changes something must also ask the actor about that very thing."""
+
+    def allows(self, actor: Actor, request: Request) -> bool:
+        if request.method in permissions.SAFE_METHODS:
+            self.message = "This takes a login, or a token with the read or admin scope."
+            return actor.may_read
+        self.message = "This takes a login, or a token with the admin scope."
+        return actor.may_write
+
+
+class IsAdmin(IsKnown):
+    message = "This takes an admin's login, or an admin token that is not bound to a cluster."
+
+    def allows(self, actor: Actor, request: Request) -> bool:
+        return actor.is_admin
+
+
+def cluster_for(actor: Actor, asked: str | None) -> str:
+    """The cluster that a sender's request goes to."""
+    if asked and actor.cluster not in (None, asked):
+        raise exceptions.PermissionDenied(f"This token is bound to the cluster {actor.cluster}, not {asked}.")
+    return asked or actor.cluster or "default"

@@ -1,0 +1,168 @@
+"""The routes that jobs call."""
+
+import time
+from importlib.metadata import version
+from typing import Any
+
+from django.http import HttpResponse
+from drf_spectacular.utils import OpenApiExample, extend_schema
+from rest_framework import exceptions, serializers
+from rest_framework.request import Request
+from rest_framework.response import Response
+from rest_framework.views import APIView
+
+from heartbeat import beats, lifecycle, limits
+from heartbeat.api.auth import BearerAuthentication, CanIngest, IsKnown, actor_of, cluster_for
+from heartbeat.api.bodies import body_blocks
+from heartbeat.api.errors import errors
+from heartbeat.api.formats import json_response
+from heartbeat.durations import parse_duration
+from heartbeat.ingest import ingest, parse
+from heartbeat.ingest.admission import gate
+
+NAME = {"type": "string", "minLength": 1, "maxLength": limits.NAME_CHARACTERS}
+HEARTBEAT = {
+    "msg_type": {"type": "string", "enum": list(beats.MSG_TYPES), "default": beats.TRAIN_METRICS},
+    "step": {"type": "integer", "minimum": 0, "maximum": limits.STEP},
+    "time": {"oneOf": [{"type": "number"}, {"type": "string"}], "description": "Unix seconds or ms, or ISO 8601"},
+    "metrics": {"type": "object", "description": "Numbers by name; nested objects flatten with `_`"},
+}
+OWN_KEYS = {
+    "device": {**NAME, "description": "Of `device_stats`"},
+    "line": {"type": "string", "description": "Of `mlperf`: one line of the log"},
+    "phase": {**NAME, "description": "Of `ping`"},
+    "phase_limit": {"oneOf": [{"type": "number"}, {"type": "string"}], "description": "Of `ping`: a duration"},
+    "stack": {"type": "string", "description": "Of `ping`"},
+    "status": {"type": "string", "enum": list(beats.END_STATUSES), "description": "Of `end`"},
+    "message": {"type": "string", "description": "Of `end`"},
+}
+BODY = {
+    "type": "object",
+    "description": "One flat heartbeat, in which every other key is a metric; or a batch, under `heartbeats`.",
+    "required": ["run"],
+    "properties": {
+        **dict.fromkeys(["run", "cluster", "host", "process", "experiment", "owner", "job_id"], NAME),
+        "rank": {"type": "integer", "minimum": 0, "maximum": limits.RANK},
+        "world_size": {"type": "integer", "minimum": 1, "maximum": limits.RANK},
+        "batch_id": {"type": "string", "description": "Makes a repeat harmless for 7 days"},
+        "seq": {"type": "integer", "minimum": 0, "description": "Counts a process's batches; makes a repeat harmless"},
+        "backfill": {"type": "boolean", "description": "History: stored, but no sign of life and no alert"},
+        "labels": {"type": "object", "additionalProperties": {"type": "string"}},
+        "config": {"type": "object"},
+        "rules": {"type": "object", "description": "Rule overrides, which last for the attempt"},
+        **dict.fromkeys(["commit", "config_hash"], {**NAME, "description": "In a batch only"}),
+        "wrapper": {"type": "boolean", "description": "In a batch only: the sender watches the job from outside"},
+        "dropped": {"type": "integer", "minimum": 0, "description": "In a batch only: heartbeats that it gave up on"},
+        **HEARTBEAT,
+        "heartbeats": {
+            "type": "array",
+            "maxItems": limits.BATCH_HEARTBEATS,
+            "items": {"type": "object", "properties": HEARTBEAT | OWN_KEYS},
+        },
+    },
+}
+
+
+class RejectionSerializer(serializers.Serializer):
+    index = serializers.IntegerField(allow_null=True, help_text="Of the heartbeat; null for the envelope")
+    field = serializers.CharField(allow_blank=True)
+    reason = serializers.CharField()
+
+
+class StopSerializer(serializers.Serializer):
+    reason = serializers.CharField()
+
+
+class IngestReplySerializer(serializers.Serializer):
+    accepted = serializers.IntegerField()
+    rejected = RejectionSerializer(many=True)
+    run_id = serializers.IntegerField()
+    run_url = serializers.CharField()
+    stop = StopSerializer(allow_null=True)
+
+
+class Heartbeats(APIView):
+    authentication_classes = [BearerAuthentication]
+    permission_classes = [CanIngest]
+
+    @extend_schema(
+        summary="Send heartbeats",
+        request={"application/json": BODY},
+        responses={200: IngestReplySerializer, **errors(400, 413, 429)},
+        examples=[OpenApiExample("Flat", {"run": "llama-7b", "step": 120, "loss": 2.31}, request_only=True)],
+    )
+    def post(self, request: Request) -> HttpResponse:
+        actor = actor_of(request)
+        body = b"".join(body_blocks(request, limits.BODY_BYTES))
+        now = time.time()
+        message = parse(body, now)
+        message.cluster = cluster_for(actor, message.cluster)
+        gate.admit(message, now)
+        try:
+            return json_response(ingest(message, now, actor.username))
+        finally:
+            done = time.time()
+            gate.charge(message, done - now, done)
+
+
+class ExpectSerializer(serializers.Serializer):
+    run = serializers.CharField(max_length=limits.NAME_CHARACTERS, trim_whitespace=False)
+    cluster = serializers.CharField(
+        max_length=limits.NAME_CHARACTERS, trim_whitespace=False, required=False, allow_null=True
+    )
+    within = serializers.CharField(required=False, help_text="A duration such as 30m; by default 30m")
+    cancel = serializers.BooleanField(default=False)
+
+    def validate_within(self, value: str) -> float:
+        try:
+            return parse_duration(value)
+        except ValueError as error:
+            raise serializers.ValidationError(str(error)) from None
+
+
+class ExpectReplySerializer(serializers.Serializer):
+    run_id = serializers.IntegerField(source="pk")
+    run_url = serializers.CharField(source="url")
+    state = serializers.CharField()
+
+
+class Expect(APIView):
+    authentication_classes = [BearerAuthentication]
+    permission_classes = [CanIngest]
+
+    @extend_schema(
+        summary="Say that a run is due to start, or no longer is",
+        request=ExpectSerializer,
+        responses={200: ExpectReplySerializer, **errors(400, 404)},
+    )
+    def post(self, request: Request) -> Response:
+        form = ExpectSerializer(data=request.data)
+        form.is_valid(raise_exception=True)
+        actor, asked = actor_of(request), form.validated_data
+        cluster = cluster_for(actor, asked.get("cluster"))
+        if not asked["cancel"]:
+            run = lifecycle.expect(cluster, asked["run"], asked.get("within", 1800), time.time(), actor.username)
+        elif cancelled := lifecycle.cancel_expected(cluster, asked["run"], time.time(), actor.username):
+            run = cancelled
+        else:
+            raise exceptions.NotFound(f"No run {asked['run']} is expected on the cluster {cluster}.")
+        return Response(ExpectReplySerializer(run).data)
+
+
+class WhoAmISerializer(serializers.Serializer):
+    name = serializers.CharField()
+    scope = serializers.CharField(allow_null=True)
+    cluster = serializers.CharField(allow_null=True)
+    user = serializers.CharField(source="username", allow_null=True)
+    version = serializers.SerializerMethodField()
+
+    def get_version(self, _: Any) -> str:
+        return version("trainbeat-server")
+
+
+class WhoAmI(APIView):
+    permission_classes = [IsKnown]
+
+    @extend_schema(summary="Check a token", responses={200: WhoAmISerializer, **errors()})
+    def get(self, request: Request) -> Response:
+        return Response(WhoAmISerializer(request.auth).data)

@@ -1,0 +1,21 @@
+from django.urls import path
+
+from heartbeat.api import goodput, mlperf, runs, senders, series
+
+urlpatterns = [
+    path("heartbeats", senders.Heartbeats.as_view()),
+    path("expect", senders.Expect.as_view()),
+    path("whoami", senders.WhoAmI.as_view()),
+    path("runs", runs.Runs.as_view()),
+    path("runs/<int:run_id>", runs.RunDetail.as_view()),
+    path("runs/<int:run_id>/stop", runs.Stop.as_view()),
+    path("runs/<int:run_id>/metrics", series.Metrics.as_view()),
+    path("runs/<int:run_id>/series", series.Curves.as_view()),
+    path("runs/<int:run_id>/export.csv", series.Export.as_view()),
+    path("runs/<int:run_id>/mlperf", mlperf.Result.as_view()),
+    path("runs/<int:run_id>/mlperf.log", mlperf.Download.as_view()),
+    path("runs/<int:run_id>/goodput", goodput.OfRun.as_view()),
+    path("mlperf", mlperf.Upload.as_view()),
+    path("mlperf/score", mlperf.SetScore.as_view()),
+    path("goodput", goodput.OfCluster.as_view()),
+]

@@ -1,0 +1,46 @@
+"""Heartbeats once they are checked: what the inbox stores and what rules read."""
+
+import msgspec
+
+TRAIN_METRICS = "train_metrics"
+INIT_TIME = "init_time"
+STAGE_TIME = "stage_time"
+DEVICE_STATS = "device_stats"
+MLPERF = "mlperf"
+PING = "ping"
+END = "end"
+
+# The inbox stores a type's place in this list.
+MSG_TYPES = (TRAIN_METRICS, INIT_TIME, STAGE_TIME, DEVICE_STATS, MLPERF, PING, END)
+# These come from the training code itself, so a new one is progress even when the step stands still.
+WORK_TYPES = frozenset({TRAIN_METRICS, INIT_TIME, STAGE_TIME, MLPERF})
+# Worst first.
+END_STATUSES = ("failed", "terminated", "stopped", "finished")
+
+
+class Beat(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
+    """One heartbeat. The inbox stores these fields by position: add new ones at the end, with a default."""
+
+    msg_type: str
+    step: int
+    time: float  # Unix seconds on the sender's clock, which may be wrong
+    metrics: dict[str, float] = {}
+    progress: bool = False  # decided by ingest
+    device: str = ""  # device_stats
+    phase: str = ""  # ping: the phase that the sender is in, or "" for none
+    phase_limit: float | None = None  # ping
+    status: str = ""  # end
+    text: str = ""  # a ping's stack, an end's message or an mlperf line
+
+
+class Batch(msgspec.Struct, gc=False):
+    """The beats of one request that belong to one attempt, in the order in which they were sent."""
+
+    run_id: int
+    attempt_id: int
+    rank: int
+    host: str
+    received: float  # Unix seconds on the server's clock
+    beats: list[Beat]
+    backfill: bool = False  # history: no sign of life, and no alert
+    wrapper: bool = False  # from `trainbeat run` or `trainbeat tail`, which watch the job from outside

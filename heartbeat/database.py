@@ -1,0 +1,85 @@
+"""The little that differs between Postgres and SQLite."""
+
+import fcntl
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from django.conf import settings
+from django.core.management import call_command
+from django.db import connection, models, transaction
+from django.db.migrations.executor import MigrationExecutor
+
+# Postgres advisory locks. A run's id is its compaction lock, so the others are negative.
+SETUP_LOCK = -1
+
+
+def is_postgres() -> bool:
+    return connection.vendor == "postgresql"
+
+
+@contextmanager
+def snapshot() -> Iterator[None]:
+    """A read-only transaction whose queries all see one moment, and which blocks no writer."""
+    if connection.in_atomic_block:
+        yield
+    elif is_postgres():
+        with transaction.atomic(), connection.cursor() as cursor:
+            cursor.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY")
+            yield
+    else:
+        connection.ensure_connection()  # connecting sets the mode
+        usual = connection.transaction_mode  # type: ignore[attr-defined]
+        connection.transaction_mode = "DEFERRED"  # type: ignore[attr-defined]
+        try:
+            with transaction.atomic():
+                yield
+        finally:
+            connection.transaction_mode = usual  # type: ignore[attr-defined]
+
+
+def claim_chunks(run_id: int, wait: bool = False) -> bool:
+    """Keep other compactors off a run until this transaction ends. SQLite has one writer at a time as it is."""
+    if not is_postgres():
+        return True
+    with connection.cursor() as cursor:
+        cursor.execute(f"SELECT pg_{'' if wait else 'try_'}advisory_xact_lock(%s::bigint)", [run_id])
+        return cursor.fetchone()[0] is not False
+
+
+@contextmanager
+def setup_lock() -> Iterator[None]:
+    """Let one process at a time migrate or make the first user."""
+    if is_postgres():
+        with connection.cursor() as cursor:
+            cursor.execute("SELECT pg_advisory_lock(%s::bigint)", [SETUP_LOCK])
+            try:
+                yield
+            finally:
+                cursor.execute("SELECT pg_advisory_unlock(%s::bigint)", [SETUP_LOCK])
+    else:
+        with open(settings.DATA_DIR / "setup.lock", "w") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            yield
+
+
+def migrate() -> None:
+    """Bring the schema up to date, so that any command can be the first one run."""
+    with setup_lock():
+        executor = MigrationExecutor(connection)
+        if executor.migration_plan(executor.loader.graph.leaf_nodes()):
+            call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
+
+
+def vacuum(model: type[models.Model]) -> None:
+    """For a table that serves as a queue. Autovacuum comes too seldom to keep one small; SQLite needs none."""
+    if is_postgres() and not connection.in_atomic_block:
+        with connection.cursor() as cursor:
+            cursor.execute(f"VACUUM (SKIP_LOCKED) {connection.ops.quote_name(model._meta.db_table)}")
+
+
+def drop_tables() -> None:
+    ours = ("heartbeat_", "alerts_", "auth_", "django_")
+    with connection.schema_editor() as editor:
+        for table in connection.introspection.table_names():
+            if table.startswith(ours):
+                editor.execute(editor.sql_delete_table % {"table": editor.quote_name(table)})

@@ -1,0 +1,151 @@
+"""Goodput of one run, and of many over a period."""
+
+import math
+from collections import defaultdict
+
+import msgspec
+from django.db.models import Q, QuerySet
+
+from heartbeat import database
+from heartbeat.goodput import books
+from heartbeat.goodput.books import Marks
+from heartbeat.goodput.ledger import PARTS, TRAINING, UNKNOWN
+from heartbeat.goodput.timeline import Account, no_time, stretches
+from heartbeat.mlperf.parser import as_number
+from heartbeat.models import Attempt, Inbox, Run, TimeLedger, TimeMarks
+from heartbeat.storage import inbox
+
+__all__ = ["PARTS", "Goodput", "Summary", "for_run", "for_runs"]
+
+GPUS_LABEL = "gpus"
+MOST_GPUS = 10**7
+LISTED_RUNS, RUNS_A_QUERY = 100, 200
+# Heartbeats that the rules have not taken yet are read too, up to about this much for each query.
+WAITING_ROWS, WAITING_POINTS = 8192, 400_000
+
+
+class Split(msgspec.Struct, kw_only=True):
+    wall_s: float
+    seconds: dict[str, float]
+    productive_share: float | None
+    gpu_hours: dict[str, float] | None
+    gpu_hours_lost: float | None
+
+
+class Goodput(Split, kw_only=True):
+    run_id: int
+    name: str
+    cluster: str
+    gpus: int | None  # of its latest attempt
+    gpus_from: str | None
+
+
+class Summary(Split, kw_only=True):
+    since: float
+    until: float
+    run_count: int
+    runs_without_gpus: int
+    runs: list[Goodput]
+
+
+def for_run(run: Run, now: float) -> Goodput:
+    return _account_for(run, _accounts([run.pk]).get(run.pk, []), -math.inf, math.inf, now)[0]
+
+
+def for_runs(runs: QuerySet[Run], since: float, until: float, now: float) -> Summary:
+    """Wall-clock seconds add up over the runs. The productive share weighs each by its GPUs, if any are known."""
+    recent = TimeLedger.objects.filter(last__gte=since).values("attempt__run_id")
+    waiting = Inbox.objects.filter(evaluated=False).values("run_id")
+    chosen = runs.filter(Q(pk__in=recent) | Q(attempt__status="") | Q(pk__in=waiting)).order_by("pk")
+    ids, found = list(chosen.values_list("pk", flat=True)), []
+    seconds, gpu_seconds = no_time(), no_time()
+    for start in range(0, len(ids), RUNS_A_QUERY):
+        some = ids[start : start + RUNS_A_QUERY]
+        accounts = _accounts(some)
+        for run in Run.objects.filter(pk__in=some).select_related("cluster"):
+            goodput, its_seconds, its_gpu_seconds = _account_for(run, accounts.get(run.pk, []), since, until, now)
+            if goodput.wall_s:
+                found.append(goodput)
+                seconds, gpu_seconds = seconds + its_seconds, gpu_seconds + its_gpu_seconds
+    found.sort(key=lambda item: (item.gpu_hours_lost or 0, item.wall_s - item.seconds["training"]), reverse=True)
+    split = _split(seconds, gpu_seconds if gpu_seconds.any() else None)
+    if gpu_seconds.any():
+        split.productive_share = _share(gpu_seconds)
+    return Summary(
+        **msgspec.structs.asdict(split),
+        since=since,
+        until=until,
+        run_count=len(found),
+        runs_without_gpus=sum(item.gpus is None for item in found),
+        runs=found[:LISTED_RUNS],
+    )
+
+
+def _accounts(run_ids: list[int]) -> dict[int, list[Account]]:
+    with database.snapshot():
+        attempts = list(Attempt.objects.filter(run_id__in=run_ids))
+        states = TimeLedger.objects.filter(attempt__run_id__in=run_ids).values_list("pk", "state")
+        ledgers = {attempt_id: books.decode(state) for attempt_id, state in states}
+        marks = dict(TimeMarks.objects.filter(attempt__run_id__in=run_ids).values_list("pk", "data"))
+        waiting = Inbox.objects.filter(run_id__in=run_ids, evaluated=False).order_by("id")
+        first = inbox.within(waiting.values_list("id", "points")[:WAITING_ROWS], WAITING_POINTS)
+        ledgers = books.fold(ledgers, inbox.load(first))
+    accounts = defaultdict(list)
+    for attempt in attempts:
+        if attempt.pk in ledgers:
+            accounts[attempt.run_id].append(Account(attempt, ledgers[attempt.pk], marks.get(attempt.pk)))
+    return accounts
+
+
+def _account_for(
+    run: Run, accounts: list[Account], since: float, until: float, now: float
+) -> tuple[Goodput, Marks, Marks]:
+    counts = {account.attempt.number: count for account in accounts if (count := _gpus(run, account))}
+    gpus, source = counts[max(counts)] if counts else (None, None)
+    seconds, gpu_seconds = no_time(), no_time()
+    for stretch in stretches(accounts, now):
+        spent = stretch.between(since, until)
+        seconds += spent
+        # An attempt that died before it could tell is taken to have had as many as the latest.
+        gpu_seconds += spent * counts.get(stretch.account.attempt.number, (gpus or 0,))[0]
+    split = msgspec.structs.asdict(_split(seconds, gpu_seconds if gpus else None))
+    goodput = Goodput(**split, run_id=run.pk, name=run.name, cluster=run.cluster.name, gpus=gpus, gpus_from=source)
+    return goodput, seconds, gpu_seconds
+
+
+def _gpus(run: Run, account: Account) -> tuple[int, str] | None:
+    if labelled := _count(run.labels.get(GPUS_LABEL)):
+        return labelled, "label"
+    seen, ranks = account.ledger.gpus, account.attempt.world_size
+    if seen >= ranks:
+        return seen, "devices"
+    if logged := _count(run.config.get("number_of_nodes")) * _count(run.config.get("accelerators_per_node")):
+        return logged, "log"
+    return (ranks, "ranks") if ranks > 1 else None
+
+
+def _count(value: object) -> int:
+    number = as_number(value)
+    return int(number) if number is not None and 1 <= number <= MOST_GPUS else 0
+
+
+def _split(seconds: Marks, gpu_seconds: Marks | None) -> Split:
+    parts = _named(seconds, 3)
+    hours = None if gpu_seconds is None else _named(gpu_seconds / 3600, 6)
+    lost = None if hours is None else round(sum(hours.values()) - hours["training"] - hours["unknown"], 6)
+    return Split(
+        wall_s=round(sum(parts.values()), 3),
+        seconds=parts,
+        productive_share=_share(seconds),
+        gpu_hours=hours,
+        gpu_hours_lost=lost,
+    )
+
+
+def _named(amounts: Marks, digits: int) -> dict[str, float]:
+    return {part: max(0.0, round(amount, digits)) for part, amount in zip(PARTS, amounts.tolist(), strict=True)}
+
+
+def _share(amounts: Marks) -> float | None:
+    whole = float(amounts.sum())
+    return round(max(0.0, float(amounts[TRAINING])) / whole, 6) if whole > amounts[UNKNOWN] + 1e-6 else None

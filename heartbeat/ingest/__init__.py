@@ -1,0 +1,7 @@
+"""From a request's bytes to a committed inbox row."""
+
+from heartbeat.ingest.intake import Reply, ingest
+from heartbeat.ingest.message import Message, Rejection, Unusable
+from heartbeat.ingest.wire import parse
+
+__all__ = ["Message", "Rejection", "Reply", "Unusable", "ingest", "parse"]

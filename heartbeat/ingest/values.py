@@ -1,0 +1,121 @@
+"""Checks of single values. Each returns the value to store, or raises ValueError with the end of a sentence."""
+
+import json
+import math
+from datetime import UTC, datetime
+from typing import Any
+
+from heartbeat import limits
+
+MILLISECONDS_ABOVE = 1e11
+
+
+def name(value: Any) -> str:
+    if type(value) is int:
+        value = str(value)
+    if not isinstance(value, str) or not value:
+        raise ValueError("must be a non-empty string")
+    if len(value) > limits.NAME_CHARACTERS:
+        raise ValueError(f"is longer than {limits.NAME_CHARACTERS} characters")
+    if storable(value) != value:
+        raise ValueError("holds a NUL character or half of a surrogate pair")
+    return value
+
+
+def storable(text: str) -> str:
+    """Free text, less what Postgres and UTF-8 cannot hold."""
+    return text.replace("\0", "\ufffd").encode(errors="replace").decode()
+
+
+def text(value: Any) -> str:
+    """A traceback or a stack. The end says the most, so that is what a long one keeps."""
+    if not isinstance(value, str):
+        raise ValueError("must be a string")
+    return storable(value[-limits.TEXT_CHARACTERS :])
+
+
+def integer(value: Any, highest: int = limits.STEP, lowest: int = 0) -> int:
+    if (type(value) is str and value.isdecimal() and len(value) < 30) or (type(value) is float and value.is_integer()):
+        value = int(value)
+    if type(value) is not int or not lowest <= value <= highest:
+        raise ValueError(f"must be an integer from {lowest} to {highest}")
+    return value
+
+
+def boolean(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError("must be true or false")
+    return value
+
+
+def number(value: Any) -> float:
+    if value is None:
+        return math.nan
+    try:
+        if isinstance(value, int | float) or (isinstance(value, str) and "_" not in value):
+            return float(value)
+    except (ValueError, OverflowError):
+        pass
+    raise ValueError("must be a number, a boolean or a numeric string")
+
+
+def moment(value: Any) -> float:
+    """Unix seconds, to the millisecond."""
+    try:
+        seconds = math.nan if isinstance(value, bool) else number(value)
+    except ValueError:
+        seconds = _iso_8601(value)
+    if not 0 <= seconds <= 1000 * MILLISECONDS_ABOVE:
+        raise ValueError("must be Unix seconds, Unix milliseconds or an ISO 8601 time")
+    return unix_seconds(seconds)
+
+
+def unix_seconds(time: float) -> float:
+    """From seconds or milliseconds."""
+    return round(time if time > MILLISECONDS_ABOVE else time * 1000) / 1000
+
+
+def _iso_8601(value: Any) -> float:
+    try:
+        parsed = datetime.fromisoformat(value)
+        seconds = parsed.replace(tzinfo=parsed.tzinfo or UTC).timestamp()
+    except (TypeError, ValueError, OverflowError):
+        return math.nan
+    return seconds if seconds <= MILLISECONDS_ABOVE else math.nan
+
+
+def labels(value: Any) -> dict[str, str]:
+    if not isinstance(value, dict) or len(value) > limits.LABELS:
+        raise ValueError(f"must be a map of at most {limits.LABELS} strings")
+    try:
+        return {name(key): _label(item) for key, item in value.items()}
+    except ValueError as error:
+        raise ValueError(f"has a key or value that {error}") from None
+
+
+def _label(value: Any) -> str:
+    if isinstance(value, bool | int | float):
+        value = json.dumps(value)
+    return value if value == "" else name(value)
+
+
+def document(value: Any, most_bytes: int) -> dict[str, Any]:
+    """A JSON object, made fit for a JSON column."""
+    if not isinstance(value, dict):
+        raise ValueError("must be an object")
+    cleaned = _plain(value, limits.NESTING)
+    if len(json.dumps(cleaned)) > most_bytes:
+        raise ValueError(f"is larger than {most_bytes:,} bytes")
+    return cleaned
+
+
+def _plain(value: Any, levels: int) -> Any:
+    if isinstance(value, dict | list) and levels == 0:
+        raise ValueError(f"is nested more than {limits.NESTING} levels deep")
+    if isinstance(value, dict):
+        return {storable(key): _plain(item, levels - 1) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_plain(item, levels - 1) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return json.dumps(value)
+    return storable(value) if isinstance(value, str) else value

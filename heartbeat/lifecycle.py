@@ -1,0 +1,170 @@
+"""Changes of state: attempts begin and end, and runs stall, stop or are expected.
+
+Each change is made under a lock on the run's row, the one that ingest takes.
+"""
+
+from django.contrib.auth.models import User
+from django.core.exceptions import PermissionDenied
+from django.db import transaction
+from django.db.models import Max, QuerySet
+
+from heartbeat import signals
+from heartbeat.beats import END_STATUSES
+from heartbeat.models import Attempt, Cluster, Run, State
+
+
+def locked_runs() -> QuerySet[Run]:
+    # `no_key` lets other transactions go on inserting rows that refer to the run.
+    return Run.objects.select_for_update(of=["self"], no_key=True).defer("config")
+
+
+def lock_run(cluster: str, name: str, now: float) -> Run:
+    """Lock the run of this name, making it if need be."""
+    if run := locked_runs().filter(cluster__name=cluster, name=name).first():
+        return run
+    home = Cluster.objects.get_or_create(name=cluster)[0]
+    return locked_runs().get_or_create(cluster=home, name=name, defaults={"created": now})[0]
+
+
+def check_claim(run: Run, username: str | None) -> None:
+    """A user's token makes them the run's owner, who may stop it, so it must not reach another user's run."""
+    if username and run.owner not in ("", username) and User.objects.filter(username=run.owner).exists():
+        raise PermissionDenied(f"The run {run.name} belongs to {run.owner}. Give yours another name.")
+
+
+def begin_attempt(run: Run, first_time: float, now: float) -> Attempt:
+    """A new attempt is history, and `lost`, until a live heartbeat wakes it."""
+    run.attempt_count += 1
+    run.save(update_fields=["attempt_count"])
+    return Attempt.objects.create(
+        run=run, number=run.attempt_count, started=now, first_time=first_time, status=State.LOST, ended=now
+    )
+
+
+def make_current(run: Run, attempt: Attempt, now: float) -> None:
+    if run.attempt and run.attempt.is_open:
+        # The ranks of the older attempt that have not ended by now never will.
+        run.attempt.senders.filter(status="").update(status=State.LOST)
+        settle(run, run.attempt, now)
+    run.attempt = attempt
+    run.save(update_fields=["attempt"])
+    show_state(run, attempt)
+
+
+def wake(run: Run, attempt: Attempt) -> None:
+    """Open an attempt that is new, was lost, or had ended and has made progress since."""
+    if attempt.status != State.LOST:
+        attempt.stop_requested, attempt.stop_reason = None, ""
+    attempt.status, attempt.ended = "", None
+    attempt.save(update_fields=["status", "ended", "stop_requested", "stop_reason"])
+    run.state, run.expected_by = State.RUNNING, None
+    run.save(update_fields=["state", "expected_by"])
+
+
+def settle(run: Run, attempt: Attempt, now: float) -> None:
+    """End the attempt if none of its ranks is still open."""
+    open_senders = attempt.senders.filter(status="")
+    if open_senders.filter(wrapper=False).exists():
+        return
+    # A wrapper outlives the job that it watches, so it holds an attempt open only where no rank has spoken.
+    if open_senders.exists() and not attempt.senders.filter(wrapper=False).exists():
+        return
+    attempt.status = _worst_status(attempt)
+    attempt.ended = attempt.ended or now
+    attempt.save(update_fields=["status", "ended"])
+    show_state(run, attempt)
+
+
+def _worst_status(attempt: Attempt) -> str:
+    statuses = set(attempt.senders.values_list("status", flat=True).distinct())
+    worst = next((status for status in END_STATUSES if status in statuses), None)
+    if worst is None:
+        return State.LOST
+    vanished = attempt.senders.filter(status=State.LOST, wrapper=False, last_seen__isnull=False)
+    # A rank that dies without a word, as when it is killed for memory, is why the launcher ended the others.
+    if worst == State.TERMINATED and vanished.exists():
+        return State.FAILED
+    if worst == State.FINISHED and vanished.exists():
+        reached = attempt.senders.filter(status=State.FINISHED).aggregate(step=Max("step"))["step"] or 0
+        return State.FAILED if vanished.filter(step__lt=reached).exists() else worst
+    return worst
+
+
+def show_state(run: Run, attempt: Attempt) -> None:
+    if run.attempt_id == attempt.pk and attempt.status:
+        run.state = State.EXPECTED if run.expected_by else attempt.status
+        run.save(update_fields=["state"])
+
+
+@transaction.atomic
+def mark_lost(attempt: Attempt, now: float, heard_before: float) -> int:
+    """Give up on the senders not heard since `heard_before`; the attempt ends if no other is open.
+
+    Returns how many that was. A lost sender revives when it speaks again.
+    """
+    run = locked_runs().get(pk=attempt.run_id)
+    attempt.refresh_from_db()
+    lost = attempt.senders.filter(status="", last_seen__lte=heard_before).update(status=State.LOST)
+    if lost and attempt.is_open:
+        settle(run, attempt, now)
+    return lost
+
+
+def mark_stalled(attempt: Attempt, stalled: bool) -> None:
+    """Switch a run between `running` and `stalled`, unless it has ended or restarted in the meantime."""
+    before, after = (State.RUNNING, State.STALLED) if stalled else (State.STALLED, State.RUNNING)
+    Run.objects.filter(pk=attempt.run_id, attempt=attempt, state=before).update(state=after)
+
+
+@transaction.atomic
+def request_stop(attempt: Attempt, reason: str, now: float) -> bool:
+    """Ask the job to stop, in every reply until the attempt ends. False if it has ended already."""
+    run = locked_runs().get(pk=attempt.run_id)
+    attempt.refresh_from_db()
+    if attempt.status not in ("", State.LOST):
+        return False
+    if attempt.stop_requested is None:
+        attempt.stop_requested, attempt.stop_reason = now, reason
+        attempt.save(update_fields=["stop_requested", "stop_reason"])
+        signals.run_changed.send(Run, run=run, now=now)
+    return True
+
+
+@transaction.atomic
+def close_lost(run_id: int, now: float) -> bool:
+    """Record that a lost run will not come back."""
+    run = locked_runs().filter(pk=run_id, state=State.LOST).first()
+    if run is None or run.attempt is None:
+        return False
+    run.attempt.senders.filter(status__in=["", State.LOST]).update(status=State.STOPPED)
+    settle(run, run.attempt, now)
+    signals.run_changed.send(Run, run=run, now=now)
+    return True
+
+
+@transaction.atomic
+def expect(cluster: str, name: str, within: float, now: float, owner: str | None = None) -> Run:
+    """Say that a run's next attempt is due to start."""
+    run = lock_run(cluster, name, now)
+    check_claim(run, owner)
+    run.expected_by = now + within
+    run.owner = owner or run.owner
+    if not (run.attempt and run.attempt.is_open):
+        run.state = State.EXPECTED
+    run.save(update_fields=["expected_by", "owner", "state"])
+    signals.run_changed.send(Run, run=run, now=now)
+    return run
+
+
+@transaction.atomic
+def cancel_expected(cluster: str, name: str, now: float, username: str | None = None) -> Run | None:
+    run = locked_runs().filter(cluster__name=cluster, name=name, expected_by__isnull=False).first()
+    if run is None:
+        return None
+    check_claim(run, username)
+    run.expected_by = None
+    if run.state == State.EXPECTED:
+        run.state = run.attempt.status if run.attempt else State.STOPPED
+    run.save(update_fields=["expected_by", "state"])
+    signals.run_changed.send(Run, run=run, now=now)
+    return run

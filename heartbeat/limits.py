@@ -1,0 +1,25 @@
+"""What one request and one run may hold."""
+
+BODY_BYTES = 16 * 2**20
+BATCH_HEARTBEATS = 10_000
+BATCH_ATTEMPTS = 50
+RUN_METRIC_NAMES = 10_000
+NAME_CHARACTERS = 256
+NESTING = 8
+LOG_BYTES = 256 * 2**20
+# A body of empty lists would otherwise take twenty times its size in memory.
+BODY_CONTAINERS = 400_000
+STEP = 2**63 - 1
+RANK = 2**31 - 1
+TEXT_CHARACTERS = 16_384
+LINE_CHARACTERS = 65_536
+CONFIG_BYTES = 2**20
+RULES = 100  # in one scope
+RULES_BYTES = 65_536
+LABELS = 64
+SERIES_POINTS = 100_000
+RECEIPT_SECONDS = 7 * 86_400
+
+
+class PastLimit(Exception):
+    """The request as a whole is too large."""

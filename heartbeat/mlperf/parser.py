@@ -1,0 +1,161 @@
+"""From bytes to lines, and from a line to its events. Uploads and live heartbeats share this."""
+
+import codecs
+import json
+import re
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+import msgspec
+
+from heartbeat import limits
+
+MARK = ":::MLL"
+LONGEST_LINE = 2**20
+MOST_FAULTS = 16  # on one line; each may cost a scan of all that follows
+LATEST_MS = 1e14
+
+_MARKER = re.compile(r":::ML(?:LOG|L(?=[ \t])|Pv\d[\d.]*)")
+_V06 = re.compile(r"\s+(?P<seconds>\d[\d.]*)\s+(?P<key>\w+)\s*:\s*")
+_V05 = re.compile(
+    r"\s+(?P<benchmark>\w+)\s+(?P<seconds>\d[\d.]*)\s+\([^)]{0,512}\)\s+(?P<key>\w+)(?P<colon>:(?!:)\s*)?"
+)
+_ANSI = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_NEWLINE = re.compile(r"\r\n|\r|\n")
+# As srun, Intel MPI, Open MPI and torchrun label a rank's output.
+_RANK = re.compile(r"\s*(\d{1,9}):\s|\s*\[(?:\d+,|rank ?|default)?(\d{1,9})\]")
+
+_quick = msgspec.json.Decoder().decode
+_tolerant = json.JSONDecoder(strict=False).raw_decode
+
+
+class Event(msgspec.Struct):
+    key: str
+    value: Any
+    metadata: dict[str, Any]
+    ms: float | None  # Unix milliseconds
+    event_type: Any = None
+    namespace: Any = ""
+    rank: int | None = None  # where the line says
+
+
+def split_lines(blocks: Iterator[bytes]) -> Iterator[str]:
+    head = b""
+    while len(head) < 2 and (block := next(blocks, None)) is not None:
+        head += block
+    wide = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell redirects output
+    decoder = codecs.getincrementaldecoder("utf-16" if wide else "utf-8-sig")("replace")
+    rest = ""
+    for block in chain([head], blocks):
+        text = rest + decoder.decode(block)
+        held = "\r" if text.endswith("\r") else ""  # its \n may open the next block
+        *lines, rest = _NEWLINE.split(text.removesuffix("\r")) if "\r" in text else text.split("\n")
+        yield from lines
+        if len(rest) > LONGEST_LINE:
+            tail = len(rest) - limits.LINE_CHARACTERS
+            cut = marker if (marker := rest.rfind(":::ML", tail)) >= 0 else tail
+            yield rest[:cut]
+            rest = rest[cut:]
+        rest += held
+    if rest := (rest + decoder.decode(b"", True)).removesuffix("\r"):
+        yield rest
+
+
+def parse_line(line: str) -> tuple[list[Event], str]:
+    """The line's events, and what is wrong with the first that cannot be read. Noise gives neither."""
+    if ":::ML" not in line:
+        return [], ""
+    if "\x1b" in line:
+        line = _ANSI.sub("", line)
+    faults: list[str] = []
+    events, place = [], 0
+    label = _RANK.match(line)
+    while len(faults) < MOST_FAULTS and (marker := _MARKER.search(line, place)):
+        place = marker.end()
+        try:
+            event, place = _READERS.get(marker[0], _read_v05)(line, place)
+        except json.JSONDecodeError:
+            faults.append("its JSON is cut short or malformed")
+        except RecursionError:
+            faults.append("its JSON is nested too deeply")
+        except ValueError as error:
+            faults.append(str(error)[:100])
+        else:
+            rank = event.metadata.get("rank")
+            if label:
+                event.rank = int(label[1] or label[2])
+            elif type(rank) is int and 0 <= rank <= limits.RANK:
+                event.rank = rank
+            events.append(event)
+    return events, faults[0] if faults else ""
+
+
+def _json_at(line: str, place: int) -> tuple[Any, int]:
+    if line.find(":::ML", place) < 0:
+        try:
+            return _quick(line[place:]), len(line)
+        except ValueError:
+            pass  # bare NaN and trailing text take the slower way
+    while line[place : place + 1].isspace():
+        place += 1
+    return _tolerant(line, place)
+
+
+def _read_current(line: str, place: int) -> tuple[Event, int]:
+    fields, place = _json_at(line, place)
+    if type(fields) is not dict or type(key := fields.get("key")) is not str or not key:
+        raise ValueError("it has no key")
+    frame = _milliseconds(fields.get("time_ms"), 1), fields.get("event_type"), fields.get("namespace", "")
+    return Event(key, fields.get("value"), _metadata(fields), *frame), place
+
+
+def _read_v06(line: str, place: int) -> tuple[Event, int]:
+    if not (head := _V06.match(line, place)):
+        raise ValueError("it has no time and key")
+    fields, place = _json_at(line, head.end())
+    if type(fields) is not dict:
+        fields = {"value": fields}
+    return Event(head["key"], fields.get("value"), _metadata(fields), _milliseconds(head["seconds"], 1000)), place
+
+
+def _read_v05(line: str, place: int) -> tuple[Event, int]:
+    if not (head := _V05.match(line, place)):
+        raise ValueError("it has no benchmark, time and key")
+    value, place = _json_at(line, head.end()) if head["colon"] else (None, head.end())
+    metadata = {"benchmark": head["benchmark"]}
+    if type(value) is dict and "epoch" in value and "value" in value:
+        metadata["epoch_num"], value = value["epoch"], value["value"]
+    elif type(value) is dict and "success" in value:
+        metadata["status"] = "success" if value["success"] else "aborted"
+    return Event(head["key"], value, metadata, _milliseconds(head["seconds"], 1000)), place
+
+
+_READERS = {":::MLLOG": _read_current, MARK: _read_v06}
+
+
+def _metadata(fields: dict[str, Any]) -> dict[str, Any]:
+    metadata = fields.get("metadata")
+    return metadata if type(metadata) is dict else {}
+
+
+def _milliseconds(value: Any, unit: int) -> float | None:
+    if type(value) is int and 0 <= value * unit <= LATEST_MS:
+        return float(value * unit)
+    ms = as_number(value)
+    return round(ms * unit, 3) if ms is not None and 0 <= ms * unit <= LATEST_MS else None
+
+
+def as_number(value: Any) -> float | None:
+    if type(value) in (float, int) or (type(value) is str and "_" not in value):
+        try:
+            return float(value)
+        except (ValueError, OverflowError):
+            pass
+    return None
+
+
+def as_name(value: Any) -> str:
+    """Text from a log, made fit to store and to name a series."""
+    text = str(value)[: limits.NAME_CHARACTERS]
+    return text if text.isprintable() else text.replace("\0", "\ufffd").encode(errors="replace").decode()

@@ -1,0 +1,148 @@
+"""What one attempt's MLPerf log says: its result, its timeline and its structural problems.
+
+This is not MLCommons' compliance check.
+"""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from heartbeat.mlperf import record as records
+from heartbeat.mlperf.benchmarks import MAX
+from heartbeat.mlperf.notes import Note, note
+from heartbeat.mlperf.record import Record, Skipped, Span
+from heartbeat.mlperf.targets import Target, has_reached, targets_of
+from heartbeat.models import Attempt, MlperfLog, Run
+
+
+class Brief(msgspec.Struct):
+    attempt: int
+    status: str | None
+    time_to_train_s: float | None
+
+
+class Eval(msgspec.Struct):
+    position: float
+    time_s: float | None  # from run_start
+    values: dict[str, float]
+
+
+class Interval(msgspec.Struct):
+    kind: str
+    start_s: float  # from run_start
+    end_s: float
+    closed: bool
+
+
+class Report(msgspec.Struct, kw_only=True):
+    attempt: int | None = None
+    attempts: list[Brief] = []
+    benchmark: str | None = None
+    status: str | None = None
+    time_to_train_s: float | None = None
+    elapsed_s: float | None = None
+    phase: str | None = None
+    eval_count: int = 0
+    last_eval: Any = None
+    axis: str | None = None
+    evals: list[Eval] = []
+    targets: list[Target] = []
+    reached: bool | None = None
+    intervals: list[Interval] = []
+    problems: list[Note] = []
+    events: int = 0
+    repeats: int = 0
+    skipped: int = 0
+    noise: int = 0
+    skipped_lines: list[Skipped] = []
+
+
+def report(run: Run, attempt: int | None = None) -> Report | None:
+    """Of the attempt with this number, or else of the last that has MLPerf events."""
+    briefs, chosen = [], None
+    for log in MlperfLog.objects.filter(attempt__run=run).select_related("attempt").order_by("attempt__number"):
+        record = records.decode(log.record)
+        briefs.append(Brief(log.attempt.number, record.status, record.launch.seconds))
+        if attempt in (None, log.attempt.number):
+            chosen = log.attempt, record
+    return msgspec.structs.replace(_describe(run, *chosen), attempts=briefs) if chosen else None
+
+
+def benchmark_of(run: Run, attempt: Attempt, record: Record) -> str | None:
+    """A live relaunch may name its benchmark before it is known to be one, and so in the attempt before."""
+    named = run.config.get("submission_benchmark") if not record.benchmark and not attempt.is_history else None
+    return record.benchmark or (named if isinstance(named, str) else None)
+
+
+def _describe(run: Run, attempt: Attempt, record: Record) -> Report:
+    launch, benchmark = record.launch, benchmark_of(run, attempt, record)
+    origin = record.first if launch.start is None else launch.start
+
+    def since(ms: float | None) -> float | None:
+        return None if ms is None or origin is None else round((ms - origin) / 1000, 3)
+
+    spans = [*record.spans, *(Span(span.kind, span.start, record.clock, False) for span in record.open.values())]
+    spans.append(Span("run", launch.start, launch.stop if launch.stopped else record.clock, launch.stopped))
+    timed = [(span, since(span.start), since(span.end)) for span in spans]
+    intervals = [Interval(s.kind, a, max(a, b), s.closed) for s, a, b in timed if a is not None and b is not None]
+    targets = targets_of(run, attempt, record, benchmark)
+    found = Report(
+        attempt=attempt.number,
+        benchmark=benchmark,
+        status=record.status,
+        time_to_train_s=launch.seconds,
+        elapsed_s=None if launch.start is None else launch.seconds if launch.stopped else since(record.clock),
+        phase=next(reversed(record.open), None) if attempt.is_open else None,
+        eval_count=record.eval_count,
+        last_eval=json.loads(record.last_eval),
+        axis=record.axis,
+        evals=[Eval(result.position, since(result.ms), result.values) for result in record.results],
+        targets=targets,
+        reached=has_reached(targets, record),
+        intervals=sorted(intervals, key=lambda interval: interval.start_s),
+        events=record.events,
+        repeats=record.repeats,
+        skipped=record.skipped,
+        noise=record.noise,
+        skipped_lines=record.examples,
+    )
+    if len(found.evals) > 1 and len({item.position for item in found.evals}) == 1:  # all within one epoch
+        found.axis = "evals"
+        for count, item in enumerate(found.evals, 1):
+            item.position = count
+    found.problems = list(_problems(found, record, is_over=launch.stopped or not attempt.is_open))
+    return found
+
+
+def _problems(found: Report, record: Record, is_over: bool) -> Iterator[Note]:
+    launch = record.launch
+    if is_over and not launch.started:
+        yield note("no_run_start")
+    if is_over and not launch.stopped:
+        yield note("no_run_stop")
+    if record.extra_stops:
+        yield note("extra_run_stop", count=record.extra_stops + 1)
+    if launch.stopped and record.status is None:
+        yield note("no_status")
+    if launch.started and launch.stopped and launch.seconds is None:
+        yield note("no_times" if None in (launch.start, launch.stop) else "stop_before_start")
+    for kind in sorted({*record.unclosed, *record.open}):
+        if count := record.unclosed.get(kind, 0) + (is_over and kind in record.open):
+            yield note("unclosed", kind=kind, count=count)
+    if is_over and not found.benchmark:
+        yield note("no_benchmark")
+    if record.succeeded and not record.eval_count:
+        yield note("no_eval")
+    if record.succeeded and found.reached is False:
+        yield note("below_target", target=", ".join(map(_spelled, found.targets)))
+    if any(target.mode is None for target in found.targets):
+        yield note("no_direction")
+    if record.skipped:
+        yield note("skipped_lines", count=f"{record.skipped:,}")
+
+
+def _spelled(target: Target) -> str:
+    signs = "><" if target.strict else "≥≤"
+    return f"{target.metric} {signs[target.mode != MAX]} {target.value:g}"

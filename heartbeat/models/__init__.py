@@ -1,0 +1,36 @@
+"""Every time in these models is Unix seconds, on the server's clock unless a comment says otherwise."""
+
+from heartbeat.models.access import Profile, Role, Scope, Token
+from heartbeat.models.goodput import TimeLedger, TimeMarks
+from heartbeat.models.logins import LoginTry
+from heartbeat.models.mlperf import MlperfBlock, MlperfLog
+from heartbeat.models.runs import Attempt, Cluster, Receipt, Run, Sender, State
+from heartbeat.models.series import Chunk, Inbox, Metric, Tally
+from heartbeat.models.summary import DeviceSummary, RankSummary, RunSummary
+from heartbeat.models.vitals import Vital
+
+__all__ = [
+    "Attempt",
+    "Chunk",
+    "Cluster",
+    "DeviceSummary",
+    "Inbox",
+    "LoginTry",
+    "Metric",
+    "MlperfBlock",
+    "MlperfLog",
+    "Profile",
+    "RankSummary",
+    "Receipt",
+    "Role",
+    "Run",
+    "RunSummary",
+    "Scope",
+    "Sender",
+    "State",
+    "TimeLedger",
+    "TimeMarks",
+    "Tally",
+    "Token",
+    "Vital",
+]

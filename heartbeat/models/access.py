@@ -1,0 +1,36 @@
+from django.contrib.auth.models import User
+from django.db import models
+
+from heartbeat.limits import NAME_CHARACTERS
+from heartbeat.models.runs import Cluster
+
+
+class Scope(models.TextChoices):
+    INGEST = "ingest"
+    READ = "read"
+    ADMIN = "admin"
+
+
+class Role(models.TextChoices):
+    VIEWER = "viewer"
+    OPERATOR = "operator"
+    ADMIN = "admin"
+
+
+class Token(models.Model):
+    name = models.CharField(max_length=NAME_CHARACTERS)
+    digest = models.CharField(max_length=64, unique=True)
+    hint = models.CharField(max_length=8, blank=True)  # how the secret starts, to tell tokens apart
+    scope = models.CharField(max_length=8, choices=Scope)
+    cluster = models.ForeignKey(Cluster, models.CASCADE, null=True, blank=True, related_name="+")
+    user = models.ForeignKey(User, models.CASCADE, null=True, blank=True, related_name="tokens")
+    created = models.FloatField()
+    revoked = models.FloatField(null=True)
+
+
+class Profile(models.Model):
+    """A user without one is a viewer, or an admin if Django calls them a superuser."""
+
+    user = models.OneToOneField(User, models.CASCADE, related_name="profile")
+    role = models.CharField(max_length=8, choices=Role, default=Role.VIEWER)
+    feishu_id = models.CharField(max_length=64, blank=True)

@@ -1,0 +1,67 @@
+from django.db import models
+
+from heartbeat.limits import NAME_CHARACTERS
+from heartbeat.models.runs import Attempt, Run
+
+CHUNK_POINTS = 4096
+
+
+class Metric(models.Model):
+    """A name that a run has logged."""
+
+    run = models.ForeignKey(Run, models.CASCADE, related_name="metrics", db_index=False)
+    msg_type = models.CharField(max_length=16)
+    name = models.CharField(max_length=NAME_CHARACTERS)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["run", "msg_type", "name"], name="metric_name_in_run")]
+
+
+class Inbox(models.Model):
+    """One request's heartbeats, until the rules have seen them and the compactor has moved them to chunks."""
+
+    # No database constraints: their checks would cost every request two more row locks.
+    run = models.ForeignKey(Run, models.CASCADE, related_name="+", db_constraint=False)
+    attempt = models.ForeignKey(Attempt, models.DO_NOTHING, related_name="+", db_constraint=False, db_index=False)
+    rank = models.IntegerField()
+    host = models.CharField(max_length=NAME_CHARACTERS)
+    received = models.FloatField()
+    backfill = models.BooleanField()
+    wrapper = models.BooleanField()
+    points = models.IntegerField()
+    kinds = models.SmallIntegerField()  # a bit for each msg_type that it holds points of, so that reads can skip it
+    evaluated = models.BooleanField(default=False)
+    payload = models.BinaryField()
+
+    class Meta:
+        indexes = [models.Index(fields=["run", "id"], condition=models.Q(evaluated=False), name="inbox_pending")]
+
+
+class Chunk(models.Model):
+    """Up to CHUNK_POINTS points of one series, in step order, with two min/max rollups of them."""
+
+    metric = models.ForeignKey(Metric, models.CASCADE, related_name="+")
+    attempt = models.ForeignKey(Attempt, models.DO_NOTHING, related_name="+", db_constraint=False, db_index=False)
+    rank = models.IntegerField()
+    host = models.CharField(max_length=NAME_CHARACTERS)
+    device = models.CharField(max_length=NAME_CHARACTERS)
+    count = models.IntegerField()
+    first_step = models.BigIntegerField()
+    last_step = models.BigIntegerField()
+    received = models.FloatField()  # when its newest point arrived
+    # Smallest first: SQLite has to read past a row's earlier columns to reach a later one.
+    coarse = models.BinaryField()
+    fine = models.BinaryField()
+    data = models.BinaryField()
+
+    class Meta:
+        indexes = [
+            models.Index(fields=["attempt", "rank"], condition=models.Q(count__lt=CHUNK_POINTS), name="chunk_tail")
+        ]
+
+
+class Tally(models.Model):
+    """How much has ever left the inbox. With what is in it now, that is how much has ever been sent."""
+
+    rows = models.BigIntegerField(default=0)
+    points = models.BigIntegerField(default=0)

@@ -1,0 +1,133 @@
+"""The few statements on the way of every heartbeat and curve. The ORM would take longer to build each than it runs.
+
+They serve both databases, and take part in Django's transactions and errors like any other query.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any, Generic, TypeVar
+
+import msgspec
+import psycopg
+from django.db import DEFAULT_DB_ALIAS, connections, models
+
+M = TypeVar("M", bound=models.Model)
+Write = tuple[str, list[Any]]  # a statement and its parameters
+LOCK = " FOR NO KEY UPDATE "
+
+
+def execute(sql: str, parameters: Sequence[Any]) -> list[tuple[Any, ...]]:
+    """Parameters are written `%s`. A final locking clause is left out on SQLite, which locks the whole file."""
+    return _run(sql, parameters, prepare=True)  # Postgres plans it only once
+
+
+def select(
+    model: type[models.Model],
+    columns: str,
+    tests: Mapping[str, Any] | None = None,
+    most: int | None = None,
+    **equal: Any,
+) -> list[Any]:
+    """Rows in the order of their ids. Each of `tests` is SQL with one parameter; a list in `equal` means any of it."""
+    where, parameters = _where(tests or {}, equal)
+    sql = f"SELECT {columns} FROM {model._meta.db_table} WHERE {where} ORDER BY id{f' LIMIT {most}' if most else ''}"
+    # Planned afresh: a plan made while the inbox was empty would go on scanning all of it. As text, bytes are hex.
+    return _run(sql, parameters, prepare=False, binary=True)
+
+
+def delete(model: type[models.Model], ids: list[int]) -> None:
+    where, parameters = _where({}, {"id": ids})
+    _run(f"DELETE FROM {model._meta.db_table} WHERE {where}", parameters, prepare=False)
+
+
+def _where(tests: Mapping[str, Any], equal: Mapping[str, Any]) -> tuple[str, list[Any]]:
+    conditions, parameters = list(tests), list(tests.values())
+    for column, value in equal.items():
+        if not isinstance(value, list):
+            conditions.append(f'"{column}" = %s')
+            parameters.append(value)
+        elif connections[DEFAULT_DB_ALIAS].vendor == "postgresql":
+            conditions.append(f'"{column}" = ANY(%s)')
+            parameters.append(value)
+        else:
+            conditions.append(f'"{column}" IN ({", ".join(["%s"] * len(value))})')
+            parameters += value
+    return " AND ".join(conditions), parameters
+
+
+def _run(sql: str, parameters: Sequence[Any], prepare: bool, binary: bool = False) -> list[tuple[Any, ...]]:
+    connection = connections[DEFAULT_DB_ALIAS]
+    connection.ensure_connection()
+    with connection.wrap_database_errors:
+        if connection.vendor != "postgresql":
+            return connection.connection.execute(sql.partition(LOCK)[0].replace("%s", "?"), parameters).fetchall()
+        # Unlike Django's cursor, this one binds on the server.
+        cursor = psycopg.Cursor(connection.connection).execute(sql, parameters, prepare=prepare, binary=binary)
+        return cursor.fetchall() if sql.startswith("SELECT") else []
+
+
+def insert_many(model: type[models.Model], rows: Sequence[Mapping[str, Any]]) -> None:
+    """Rows with the same keys. Unlike `bulk_create`, this sends bytes as they are rather than quoted in the SQL."""
+    connection = connections[DEFAULT_DB_ALIAS]
+    table, columns, values = model._meta.db_table, tuple(rows[0]), [tuple(row.values()) for row in rows]
+    with connection.wrap_database_errors:
+        if connection.vendor != "postgresql":
+            connection.connection.executemany(_insert_sql(table, columns).replace("%s", "?"), values)
+            return
+        types = {field.attname: str(field.db_type(connection)) for field in model._meta.concrete_fields}
+        names = ", ".join(f'"{column}"' for column in columns)
+        with psycopg.Cursor(connection.connection).copy(f"COPY {table} ({names}) FROM STDIN (FORMAT BINARY)") as copy:
+            copy.set_types([types[column].partition("(")[0] for column in columns])
+            for row in values:
+                copy.write_row(row)
+
+
+class Columns(Generic[M]):
+    """A model's columns in a SELECT, and the instance that a row of them makes."""
+
+    def __init__(self, model: type[M], alias: str, deferred: Sequence[str] = ()) -> None:
+        fields = [field for field in model._meta.concrete_fields if field.name not in deferred]
+        self.model, self.names = model, [field.attname for field in fields]
+        self.sql = ", ".join(f'{alias}."{field.column}"' for field in fields)
+        self._json = [place for place, field in enumerate(fields) if isinstance(field, models.JSONField)]
+
+    def take(self, row: list[Any]) -> M:
+        """Consumes its columns from the front of the row."""
+        values, row[: len(self.names)] = row[: len(self.names)], []
+        for place in self._json:
+            values[place] = msgspec.json.decode(values[place])
+        return self.model.from_db(DEFAULT_DB_ALIAS, self.names, values)
+
+
+def insertion(model: type[models.Model], **values: Any) -> Write:
+    return _insert_sql(model._meta.db_table, tuple(values)), list(values.values())
+
+
+def changes(row: models.Model, before: Mapping[str, Any]) -> list[Write]:
+    """An update, if any field differs from `before`, an earlier copy of `vars(row)`."""
+    changed = {name: value for name, value in vars(row).items() if before.get(name, value) != value}
+    values = [
+        msgspec.json.encode(value).decode() if type(value) in (dict, list) else value for value in changed.values()
+    ]
+    return [(_update_sql(row._meta.db_table, tuple(changed)), [*values, row.pk])] if changed else []
+
+
+def write(*writes: Write) -> None:
+    """On Postgres they make one statement, so none may depend on another."""
+    if connections[DEFAULT_DB_ALIAS].vendor == "postgresql" and len(writes) > 1:
+        first = ", ".join(f"write_{number} AS ({sql})" for number, (sql, _) in enumerate(writes[:-1]))
+        writes = ((f"WITH {first} {writes[-1][0]}", [value for _, values in writes for value in values]),)
+    for sql, values in writes:
+        execute(sql, values)
+
+
+@cache
+def _insert_sql(table: str, columns: tuple[str, ...]) -> str:
+    names = ", ".join(f'"{column}"' for column in columns)
+    return f"INSERT INTO {table} ({names}) VALUES ({', '.join(['%s'] * len(columns))})"
+
+
+@cache
+def _update_sql(table: str, columns: tuple[str, ...]) -> str:
+    assignments = ", ".join(f'"{column}" = %s' for column in columns)
+    return f"UPDATE {table} SET {assignments} WHERE id = %s"

@@ -1,0 +1,19 @@
+"""How the apps above this one hear of what happens in it."""
+
+from django.dispatch import Signal
+
+# Heartbeats have been committed. Sent on the request's thread, so a receiver must not wait. Arguments: run_id.
+received = Signal()
+
+# A run changed without a heartbeat: expected, asked to stop or closed. Sent in the transaction. Arguments: run, now.
+run_changed = Signal()
+
+# A run is about to be locked and deleted. A receiver takes the locks that it holds before a run's. Arguments: run.
+run_deleting = Signal()
+
+# A job sent rule overrides. Arguments: rules (as sent), run and attempt. A receiver returns (usable, problems): the
+# overrides to keep, and a list of (field, reason) for the rest.
+rules_offered = Signal()
+
+# Batches have been handed to the rules, each exactly once. Sent in that transaction. Arguments: batches.
+batches_taken = Signal()

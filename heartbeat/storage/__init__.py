@@ -1,0 +1,8 @@
+"""Series storage: append to an inbox, compact into chunks, and read both as one."""
+
+from heartbeat.storage.compaction import compact, compact_due
+from heartbeat.storage.export import every_point
+from heartbeat.storage.inbox import append
+from heartbeat.storage.reading import Series, Source, read_series
+
+__all__ = ["Series", "Source", "append", "compact", "compact_due", "every_point", "read_series"]

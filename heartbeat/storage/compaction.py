@@ -1,0 +1,117 @@
+"""Moving evaluated inbox rows into chunks."""
+
+import logging
+import time
+from typing import Any
+
+from django.db import OperationalError, transaction
+from django.db.models import Count, Max, Min, Q, Sum
+from django.db.models.functions import Greatest, Least
+
+from heartbeat import database, prepared
+from heartbeat.models import Chunk, Inbox, Metric, Run, State
+from heartbeat.models.series import CHUNK_POINTS
+from heartbeat.storage import codec, inbox
+from heartbeat.storage.inbox import Key
+from heartbeat.storage.points import Points, by_step, joined, rollup
+
+logger = logging.getLogger(__name__)
+
+# Each rollup keeps the extremes of every so many points.
+FINE, COARSE = 64, 512
+# A run is compacted once its inbox is this large or this old, or it has ended. Sooner would rewrite its unfilled
+# chunks more often; later would slow its reads.
+DUE_POINTS, DUE_ROWS, DUE_SECONDS = 50_000, 4096, 600
+# Each rank has series of its own, so a run of many ranks needs more before it is worth rewriting them.
+DUE_POINTS_A_RANK, DUE_ROWS_A_RANK, MOST_RANKS = 400, 16, 16_384
+# One transaction's share. On SQLite, ingest waits for it.
+PASS_POINTS, PASS_ROWS, PASS_RANKS = 400_000, 8192, 64
+
+
+def compact_due(now: float, seconds: float = 10) -> int:
+    """Compact the runs that are due, for about `seconds` at most. Returns the number of rows moved."""
+    deadline, moved = time.monotonic() + seconds, 0
+    broken: set[int] = set()
+    while due := [run_id for run_id in _due(now) if run_id not in broken]:
+        before = moved
+        for run_id in due:
+            try:
+                moved += compact(run_id)
+            except OperationalError:
+                raise
+            except Exception:
+                logger.exception("Could not compact run %s; its points stay in the inbox", run_id)
+                broken.add(run_id)
+            if time.monotonic() > deadline:
+                return moved
+        if moved == before:
+            break
+    return moved
+
+
+def _due(now: float) -> list[int]:
+    waiting = Inbox.objects.filter(evaluated=True).values("run_id")
+    totals = waiting.annotate(total=Sum("points"), rows=Count("id"), oldest=Min("received"))
+    ranks = Max("rank") - Min("rank")
+    large = Q(total__gte=Greatest(DUE_POINTS, Least(ranks, MOST_RANKS) * DUE_POINTS_A_RANK))
+    long = Q(rows__gte=Greatest(DUE_ROWS, Least(ranks, MOST_RANKS) * DUE_ROWS_A_RANK))
+    live = Run.objects.filter(state__in=[State.RUNNING, State.STALLED])
+    due = large | long | Q(oldest__lte=now - DUE_SECONDS) | ~Q(run_id__in=live)
+    return list(totals.filter(due).order_by("oldest").values_list("run_id", flat=True))
+
+
+@transaction.atomic
+def compact(run_id: int) -> int:
+    """Move one share of a run's evaluated rows. Returns their number."""
+    if not database.claim_chunks(run_id):
+        return 0
+    waiting: dict[str, Any] = {"run_id": run_id, "evaluated": True}
+    # All that a few ranks have sent, rather than a point or two for every series.
+    ranks = list({rank for [rank] in prepared.select(Inbox, "rank", most=PASS_RANKS, **waiting)})
+    rows = prepared.select(Inbox, "id, points, received", most=PASS_ROWS, rank=ranks, **waiting) if ranks else []
+    if ids := inbox.within((row[:2] for row in rows), PASS_POINTS):
+        columns = inbox.columns(id=ids)
+        _write(run_id, columns, max(row[2] for row in rows[: len(ids)]))
+        prepared.delete(Inbox, ids)
+        inbox.count_out(len(ids), sum(map(len, columns.values())))
+    return len(ids)
+
+
+def _write(run_id: int, columns: dict[Key, Points], received: float) -> None:
+    if not columns:
+        return
+    registered = prepared.select(Metric, "msg_type, name, id", run_id=run_id)
+    metrics = {(msg_type, name): metric_id for msg_type, name, metric_id in registered}
+    series = {(metrics[key.msg_type, key.name], *key[2:]): points for key, points in columns.items()}
+    # A series has at most one unfilled chunk, its last, which is written again with the new points.
+    identity = ("metric_id", "attempt_id", "rank", "host", "device")
+    among: dict[str, Any] = {name: list({key[place] for key in series}) for place, name in enumerate(identity[:3])}
+    tails = prepared.select(Chunk, f"id, data, {', '.join(identity)}", {"count < %s": CHUNK_POINTS}, **among)
+    replaced = []
+    for chunk_id, data, *fields in tails:
+        if (key := tuple(fields)) in series:
+            series[key] = joined([codec.decode_points(data), series[key]])
+            replaced.append(chunk_id)
+    for start in range(0, len(replaced), PASS_ROWS):
+        prepared.delete(Chunk, replaced[start : start + PASS_ROWS])
+    chunks = [
+        _chunk(ordered[start : start + CHUNK_POINTS], received=received, **dict(zip(identity, key, strict=True)))
+        for key, points in series.items()
+        for ordered in [by_step(points)]
+        for start in range(0, len(ordered), CHUNK_POINTS)
+    ]
+    prepared.insert_many(Chunk, chunks)
+
+
+def _chunk(points: Points, **fields: Any) -> dict[str, Any]:
+    # An unfilled chunk gets no rollups: a series has only one, and it is soon written again.
+    full = len(points) == CHUNK_POINTS
+    return dict(
+        count=len(points),
+        first_step=int(points["step"][0]),
+        last_step=int(points["step"][-1]),
+        coarse=codec.encode_plain(rollup(points, COARSE)) if full else b"",
+        fine=codec.encode_points(rollup(points, FINE)) if full else b"",
+        data=codec.encode_points(points),
+        **fields,
+    )

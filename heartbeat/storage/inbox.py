@@ -1,0 +1,114 @@
+"""The inbox: one row a request, and its heartbeats turned into columns."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from heartbeat import prepared
+from heartbeat.beats import MSG_TYPES, Batch, Beat
+from heartbeat.models import Inbox
+from heartbeat.storage import payload
+from heartbeat.storage.points import Points, joined, make_points
+
+TALLY_SQL = """INSERT INTO heartbeat_tally AS t (id, "rows", points) VALUES (1, %s, %s)
+    ON CONFLICT (id) DO UPDATE SET "rows" = t."rows" + excluded."rows", points = t.points + excluded.points"""
+
+
+class Key(NamedTuple):
+    """What tells one of a run's series from the others."""
+
+    msg_type: str
+    name: str
+    attempt_id: int
+    rank: int
+    host: str
+    device: str
+
+
+def append(batch: Batch, *along_with: prepared.Write) -> None:
+    content = payload.Payload.of(batch.beats)
+    kinds = {batch.beats[table.places[0]].msg_type for table in content.tables}
+    row = prepared.insertion(
+        Inbox,
+        run_id=batch.run_id,
+        attempt_id=batch.attempt_id,
+        rank=batch.rank,
+        host=batch.host,
+        received=batch.received,
+        backfill=batch.backfill,
+        wrapper=batch.wrapper,
+        points=sum(len(table.names) * len(table.places) for table in content.tables),
+        kinds=sum(map(kind_bit, kinds)),
+        evaluated=False,
+        payload=content.encode(),
+    )
+    prepared.write(*along_with, row)
+
+
+def count_out(rows: int, points: int) -> None:
+    """Call this in the transaction that deletes them, or the counters of /metrics would fall."""
+    prepared.execute(TALLY_SQL, [rows, points])
+
+
+def kind_bit(msg_type: str) -> int:
+    return 1 << MSG_TYPES.index(msg_type)
+
+
+def load(ids: list[int]) -> Iterator[Batch]:
+    """In the order of their arrival: a run's ids are drawn under its lock."""
+    rows = prepared.select(Inbox, "run_id, attempt_id, rank, host, received, payload, backfill, wrapper", id=ids)
+    for run, attempt, rank, host, received, stored, backfill, wrapper in rows:
+        yield Batch(run, attempt, rank, host, received, payload.decode(stored).whole_beats(), backfill, wrapper)
+
+
+def within(rows: Iterable[tuple[int, int]], most_points: int) -> list[int]:
+    """From (id, points) pairs, the first ids that hold about `most_points` between them."""
+    ids = []
+    for row_id, points in rows:
+        ids.append(row_id)
+        most_points -= points
+        if most_points <= 0:
+            break
+    return ids
+
+
+class _Matrix:
+    """The tables of one source that hold the same names, end to end."""
+
+    def __init__(self) -> None:
+        self.places: list[int] = []
+        self.beats: list[Beat] = []
+        self.values: list[bytes] = []
+
+
+def columns(
+    tests: dict[str, Any] | None = None, names: Collection[str] | None = None, **equal: Any
+) -> dict[Key, Points]:
+    """Each series' points in the rows that `prepared.select` finds, in their order of arrival; or only some names'."""
+    matrices: dict[tuple[Any, ...], _Matrix] = defaultdict(_Matrix)
+    before = 0
+    for attempt, rank, host, stored in prepared.select(Inbox, "attempt_id, rank, host, payload", tests, **equal):
+        row = payload.decode(stored)
+        for table in row.tables:
+            first = row.beats[table.places[0]]
+            matrix = matrices[first.msg_type, (attempt, rank, host, first.device), table.names]
+            matrix.places += [before + place for place in table.places]
+            matrix.beats += [row.beats[place] for place in table.places]
+            matrix.values.append(table.values)
+        before += len(row.beats)
+    pieces: dict[Key, list[tuple[list[int], Points]]] = defaultdict(list)
+    for (msg_type, source, shape), matrix in matrices.items():
+        if wanted := [(column, name) for column, name in enumerate(shape) if names is None or name in names]:
+            steps = np.array([beat.step for beat in matrix.beats], np.int64)
+            ms = np.rint(np.array([beat.time for beat in matrix.beats]) * 1000).astype(np.int64)
+            values = np.frombuffer(b"".join(matrix.values), "<f8").reshape(len(steps), len(shape))
+            for column, name in wanted:
+                pieces[Key(msg_type, name, *source)].append((matrix.places, make_points(steps, ms, values[:, column])))
+    return {key: _interleaved(parts) for key, parts in pieces.items()}
+
+
+def _interleaved(parts: list[tuple[list[int], Points]]) -> Points:
+    points = joined([points for _, points in parts])
+    return points if len(parts) == 1 else points.take(np.argsort(np.concatenate([places for places, _ in parts])))
