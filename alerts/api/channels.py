@@ -1,0 +1,104 @@
+"""Channels, for admins. A URL or a secret goes in and never comes out."""
+
+import time
+from typing import Any
+
+from django.db.models import Q, QuerySet
+from drf_spectacular.utils import extend_schema
+from rest_framework import generics, serializers
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from alerts import routing
+from alerts.api import schemas
+from alerts.api.fields import Strict, checked
+from alerts.delivery.health import save_channel
+from alerts.delivery.trial import send_test
+from alerts.models import Channel, Route
+from heartbeat.api.auth import IsAdmin
+from heartbeat.api.errors import Conflict, errors
+from heartbeat.api.formats import TimeField
+
+
+class ChannelSerializer(Strict):
+    name = serializers.CharField(max_length=64)
+    where = serializers.CharField(read_only=True, help_text="The host, or an Apprise service's name")
+    signed = serializers.SerializerMethodField(help_text="Whether it has a secret")
+    editable = serializers.BooleanField(read_only=True, help_text="False if YAML or the environment declares it")
+    broken = serializers.BooleanField(source="is_broken", read_only=True)
+    broken_since = TimeField(read_only=True, allow_null=True)
+    last_sent = TimeField(read_only=True, allow_null=True)
+
+    class Meta:
+        model = Channel
+        fields = [
+            *("id", "name", "kind", "url", "secret", "keyword", "language", "where", "signed", "editable"),
+            *("broken", "broken_since", "last_error", "last_sent"),
+        ]
+        extra_kwargs = {"url": {"write_only": True}, "secret": {"write_only": True}}
+
+    def get_signed(self, channel: Channel) -> bool:
+        return bool(channel.endpoint.secret)
+
+    def to_representation(self, channel: Channel) -> dict[str, Any]:
+        endpoint = channel.endpoint
+        in_force = {"kind": endpoint.kind, "keyword": endpoint.keyword, "language": endpoint.language}
+        return super().to_representation(channel) | in_force
+
+    def create(self, validated_data: dict[str, Any]) -> Channel:
+        # The environment's channel leaves its row behind when its setting is taken away.
+        left = Channel.objects.filter(name=validated_data["name"], url="").first()
+        return self.update(left if left and left.editable else Channel(), validated_data)
+
+    def update(self, channel: Channel, validated_data: dict[str, Any]) -> Channel:
+        for field, value in validated_data.items():
+            setattr(channel, field, value)
+        with checked():
+            channel.full_clean()
+            save_channel(channel, time.time())
+        return channel
+
+
+def routes_using(channel: Channel) -> str:
+    using = Route.objects.filter(Q(channels=channel) | Q(escalate_to=channel))
+    return ", ".join(using.values_list("name", flat=True).distinct())
+
+
+class ChannelView(generics.GenericAPIView):
+    permission_classes = [IsAdmin]
+    serializer_class = ChannelSerializer
+    queryset = Channel.objects.none()
+
+    def get_queryset(self) -> QuerySet[Channel]:
+        return routing.all_channels()
+
+
+@schemas.collection("channel", ChannelSerializer)
+class Channels(ChannelView, generics.ListCreateAPIView):
+    pass
+
+
+@schemas.member("channel", ChannelSerializer)
+class ChannelDetail(ChannelView, generics.RetrieveUpdateDestroyAPIView):
+    def get_object(self) -> Channel:
+        channel = super().get_object()
+        if self.request.method not in ("GET", "HEAD", "OPTIONS") and not channel.editable:
+            raise Conflict("This channel comes from the operator's YAML or environment. Change it there.")
+        return channel
+
+    def perform_destroy(self, channel: Channel) -> None:
+        if using := routes_using(channel):
+            raise Conflict(f"These routes still use the channel: {using}.")
+        with checked():
+            channel.delete()
+
+
+class TrialSerializer(serializers.Serializer):
+    ok = serializers.BooleanField()
+    detail = serializers.CharField(source="explanation", help_text="What went wrong, and what to do about it")
+
+
+class Trial(ChannelView):
+    @extend_schema(summary="Send a test", request=None, responses={200: TrialSerializer, **errors(404)})
+    def post(self, request: Request, pk: int) -> Response:
+        return Response(TrialSerializer(send_test(self.get_object(), time.time())).data)

@@ -1,0 +1,179 @@
+"""Setting rules for the server, a cluster or a run, and seeing what they add up to."""
+
+from typing import Any
+
+from django.db import transaction
+from django.db.models import Q, QuerySet
+from drf_spectacular.utils import extend_schema, extend_schema_view
+from rest_framework import exceptions, generics, serializers
+from rest_framework.request import Request
+from rest_framework.response import Response
+from rest_framework.views import APIView
+
+from alerts.engine import status
+from alerts.engine.layers import BadRules, delete_rule, save_rules
+from alerts.models import Rule
+from alerts.rules.config import LONGEST_RULE_NAME
+from heartbeat.api.auth import actor_of
+from heartbeat.api.errors import Conflict, errors
+from heartbeat.api.runs import controlled_run, visible_run
+from heartbeat.limits import NAME_CHARACTERS, STEP
+from heartbeat.models import Cluster, Run
+
+
+class RuleChangeSerializer(serializers.Serializer):
+    params = serializers.DictField(help_text="Its parameters, with `type` if the name is your own")
+
+
+class RuleSerializer(serializers.Serializer):
+    id = serializers.IntegerField(read_only=True)
+    name = serializers.CharField(max_length=LONGEST_RULE_NAME)
+    scope = serializers.CharField(read_only=True, help_text="server, cluster or run")
+    cluster = serializers.CharField(max_length=NAME_CHARACTERS, allow_null=True, default=None, trim_whitespace=False)
+    run_id = serializers.IntegerField(min_value=1, max_value=STEP, allow_null=True, default=None)
+    params = serializers.DictField(default=dict, help_text="Its parameters, with `type` if the name is your own")
+
+    def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
+        # A misplaced parameter, or `run` for `run_id`, would otherwise quietly set something else.
+        if unknown := self.initial_data.keys() - self.fields.keys():
+            shown = ", ".join(ascii(key[:64]) for key in sorted(unknown)[:5])
+            raise serializers.ValidationError(f"Unknown keys: {shown}. A rule has name, params, cluster and run_id.")
+        if attrs["cluster"] and attrs["run_id"]:
+            raise serializers.ValidationError("Give a cluster or a run_id, not both.")
+        return attrs
+
+
+class RuleFilter(serializers.Serializer):
+    name = serializers.CharField(required=False)
+    cluster = serializers.CharField(source="cluster__name", required=False, trim_whitespace=False)
+    run = serializers.IntegerField(required=False, min_value=1, max_value=STEP)
+
+
+def visible_rules(request: Request) -> QuerySet[Rule]:
+    rules = Rule.objects.select_related("cluster", "run")
+    if (cluster := actor_of(request).cluster) is None:
+        return rules
+    return rules.filter(Q(cluster=None, run=None) | Q(cluster__name=cluster) | Q(run__cluster__name=cluster))
+
+
+def scope_to_change(request: Request, cluster: str | None, run_id: int | None) -> tuple[Cluster | None, Run | None]:
+    if run_id:
+        return None, controlled_run(request, run_id)
+    actor = actor_of(request)
+    if not actor.is_operator:
+        raise exceptions.PermissionDenied("Only an operator may set the rules of the server or of a cluster.")
+    if actor.cluster not in (None, cluster):
+        raise exceptions.PermissionDenied(f"This token is bound to the cluster {actor.cluster}.")
+    return Cluster.objects.get_or_create(name=cluster)[0] if cluster else None, None
+
+
+def save(name: str, params: dict[str, Any], cluster: Cluster | None, run: Run | None) -> dict[str, Any]:
+    try:
+        return RuleSerializer(save_rules({name: params}, cluster, run)[0]).data
+    except BadRules as error:
+        raise serializers.ValidationError({field: [reason] for field, reason in error.mistakes}) from None
+
+
+@extend_schema_view(
+    get=extend_schema(
+        summary="List rules", parameters=[RuleFilter], responses={200: RuleSerializer, **errors(400, 404)}
+    )
+)
+class Rules(generics.ListAPIView):
+    serializer_class = RuleSerializer
+    queryset = Rule.objects.none()
+
+    def get_queryset(self) -> QuerySet[Rule]:
+        asked = RuleFilter(data=self.request.query_params)
+        asked.is_valid(raise_exception=True)
+        return visible_rules(self.request).filter(**asked.validated_data)
+
+    @extend_schema(summary="Set a rule", responses={201: RuleSerializer, **errors(400, 404, 409)})
+    def post(self, request: Request) -> Response:
+        form = RuleSerializer(data=request.data)
+        form.is_valid(raise_exception=True)
+        asked = form.validated_data
+        with transaction.atomic():
+            cluster, run = scope_to_change(request, asked["cluster"], asked["run_id"])
+            if rule := Rule.objects.filter(name=asked["name"], cluster=cluster, run=run).first():
+                raise Conflict(f"This {rule.scope} has a rule called {rule.name} already; change rules/{rule.pk}.")
+            return Response(save(asked["name"], asked["params"], cluster, run), 201)
+
+
+class RuleDetail(APIView):
+    def rule(self, rule_id: int, to_change: bool = True) -> Rule:
+        rule = visible_rules(self.request).filter(pk=rule_id).first()
+        if rule is None:
+            raise exceptions.NotFound(f"There is no rule {rule_id}.")
+        if to_change:
+            scope_to_change(self.request, rule.cluster.name if rule.cluster else None, rule.run_id)
+        return rule
+
+    def params(self) -> dict[str, Any]:
+        form = RuleChangeSerializer(data=self.request.data)
+        form.is_valid(raise_exception=True)
+        return form.validated_data["params"]
+
+    @extend_schema(summary="Read a rule", responses={200: RuleSerializer, **errors(404)})
+    def get(self, request: Request, rule_id: int) -> Response:
+        return Response(RuleSerializer(self.rule(rule_id, to_change=False)).data)
+
+    @extend_schema(
+        summary="Replace a rule's parameters",
+        request=RuleChangeSerializer,
+        responses={200: RuleSerializer, **errors(400, 404)},
+    )
+    def put(self, request: Request, rule_id: int) -> Response:
+        rule = self.rule(rule_id)
+        return Response(save(rule.name, self.params(), rule.cluster, rule.run))
+
+    @extend_schema(
+        summary="Change some of a rule's parameters; null removes one",
+        request=RuleChangeSerializer,
+        responses={200: RuleSerializer, **errors(400, 404)},
+    )
+    def patch(self, request: Request, rule_id: int) -> Response:
+        rule = self.rule(rule_id)
+        params = {key: value for key, value in (rule.params | self.params()).items() if value is not None}
+        return Response(save(rule.name, params, rule.cluster, rule.run))
+
+    @extend_schema(summary="Delete a rule", responses={204: None, **errors(404)})
+    def delete(self, request: Request, rule_id: int) -> Response:
+        delete_rule(self.rule(rule_id))
+        return Response(status=204)
+
+
+class EffectiveValueSerializer(serializers.Serializer):
+    value = serializers.JSONField(allow_null=True, help_text="Durations are in seconds")
+    origin = serializers.CharField(help_text="built-in, server, cluster, job or run")
+
+
+class EffectiveRuleSerializer(serializers.Serializer):
+    name = serializers.CharField()
+    type = serializers.CharField()
+    state = serializers.CharField(help_text="off, invalid, error, waiting (for its metric), firing or watching")
+    problem = serializers.CharField(source="problem.en", allow_null=True)
+    params = serializers.DictField(child=EffectiveValueSerializer())
+
+
+class StallLimitSerializer(serializers.Serializer):
+    seconds = serializers.FloatField(help_text="Without progress")
+    silent_seconds = serializers.FloatField(help_text="Without any heartbeat")
+    basis = serializers.CharField()
+    why = serializers.CharField(source="why.en")
+    phase = serializers.CharField(allow_blank=True)
+
+
+class RunRulesSerializer(serializers.Serializer):
+    stall_limit = StallLimitSerializer(allow_null=True)
+    rules = EffectiveRuleSerializer(many=True)
+
+
+class RunRules(APIView):
+    @extend_schema(
+        summary="A run's effective rules and stall limit", responses={200: RunRulesSerializer, **errors(404)}
+    )
+    def get(self, request: Request, run_id: int) -> Response:
+        run = visible_run(request, run_id)
+        answer = {"stall_limit": status.stall_limit(run), "rules": status.effective_rules(run)}
+        return Response(RunRulesSerializer(answer).data)

@@ -1,0 +1,28 @@
+"""JSON for programs, signed as the Standard Webhooks specification has it."""
+
+import base64
+import hmac
+import json
+from typing import Any
+
+from alerts.channels import http
+from alerts.channels.endpoints import Endpoint, signing_key
+from alerts.channels.outcome import Outcome, Result
+
+
+def sign(secret: str, event_id: str, timestamp: int, body: bytes) -> str:
+    signed = f"{event_id}.{timestamp}.".encode() + body
+    return "v1," + base64.b64encode(hmac.digest(signing_key(secret), signed, "sha256")).decode()
+
+
+def send(endpoint: Endpoint, event_id: str, event: dict[str, Any], now: float) -> Outcome:
+    body = json.dumps(event).encode()
+    headers = {
+        "webhook-id": event_id,
+        "webhook-timestamp": str(int(now)),
+        "webhook-signature": sign(endpoint.secret, event_id, int(now), body),
+    }
+    reply = http.post(endpoint.url, body, headers)
+    if isinstance(reply, Outcome):
+        return reply
+    return Outcome(Result.SENT) if 200 <= reply.status < 300 else http.failure(reply)

@@ -1,0 +1,91 @@
+"""The page behind a card's Acknowledge and Silence buttons. The link is the permission, and only a POST acts."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from django.db import transaction
+from django.db.models import Q
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import render
+from django.utils.translation import get_language
+from django.views.decorators.cache import never_cache
+from django.views.decorators.csrf import csrf_exempt
+from django.views.decorators.http import require_http_methods
+
+from alerts import incidents, links, silences
+from alerts.messages.compose import summary_of
+from alerts.messages.message import line
+from alerts.messages.words import PHRASES, duration, say
+from alerts.models import Alert, Channel, Delivery
+from heartbeat.access import Actor
+from heartbeat.models import Role
+
+SPANS = {"20m": 20 * 60, "1h": 3600, "4h": 4 * 3600, "24h": 86_400}
+MOST_SHOWN = 10
+
+
+# Whoever can forge this request has the link, and so needs no forgery. A chat's browser may keep no cookies.
+@csrf_exempt
+@never_cache
+@require_http_methods(["GET", "HEAD", "POST"])
+def confirm(request: HttpRequest, action: str, token: str) -> HttpResponse:
+    now, link = time.time(), links.read(action, token)
+    deliveries = _deliveries(link.message) if link else []
+    if link is None or not deliveries:
+        language = "zh" if get_language() == "zh-hans" else "en"
+        return _page(request, language, 404, heading=say(language, "invalid"))
+    channel = deliveries[0].channel
+    language = channel.endpoint.language
+    if now > link.expires:
+        return _page(request, language, 410, heading=say(language, "expired"))
+
+    alerts = [delivery.alert for delivery in deliveries if delivery.alert]
+    status, page = 200, {"heading": say(language, action), "action": action, "asks": say(language, f"{action}_asks")}
+    if request.method == "POST":
+        if done := _act(request, action, alerts, channel, now):
+            page = {"heading": done}
+        else:
+            status, page["asks"] = 400, say(language, "choose")
+    elif action == links.ACKNOWLEDGE and all(alert.acknowledged for alert in alerts):
+        page = {"heading": say(language, "acknowledge_done")}
+    return _page(
+        request,
+        language,
+        status,
+        alerts=[(alert, summary_of(alert, language)) for alert in alerts[:MOST_SHOWN]],
+        more=say(language, "more", count=len(alerts) - MOST_SHOWN) if len(alerts) > MOST_SHOWN else "",
+        spans={key: duration(language, seconds) for key, seconds in SPANS.items()},
+        **page,
+    )
+
+
+def _deliveries(message: int) -> list[Delivery]:
+    found = Delivery.objects.filter(Q(message=message) | Q(pk=message))
+    found = found.select_related("channel", "alert__run__cluster").defer("alert__run__config")
+    return list(found.order_by("-alert__run__world_size", "id"))
+
+
+@transaction.atomic
+def _act(request: HttpRequest, action: str, alerts: Sequence[Alert], channel: Channel, now: float) -> str | None:
+    """What was done, in words; None if the form was incomplete."""
+    language = channel.endpoint.language
+    # A typed name proves nothing, so the timeline says how it was given.
+    name = line(request.POST.get("name", ""), 60) or "someone"
+    by = request.user.get_username() or f"{name} (by a link sent to {channel.name})"
+    if action == links.ACKNOWLEDGE:
+        for alert in alerts:
+            incidents.acknowledge(alert, by, now)
+        return say(language, "acknowledge_done")
+    if not (seconds := SPANS.get(request.POST.get("for", ""))):
+        return None
+    for alert in alerts:
+        silences.create_silence(
+            Actor(by, Role.OPERATOR), now, ends=now + seconds, run=alert.run, match={"rule": alert.rule}
+        )
+    return say(language, "silence_done", span=duration(language, seconds))
+
+
+def _page(request: HttpRequest, language: str, status: int, **context: Any) -> HttpResponse:
+    words = {key: phrase[language == "zh"] for key, phrase in PHRASES.items()}
+    return render(request, "alerts/confirm.html", {"language": language, "words": words, **context}, status=status)

@@ -1,0 +1,96 @@
+"""Working through the outbox: take a channel's lease, send, and only then mark. So nothing is lost in a crash.
+
+No transaction is open during a send.
+"""
+
+import logging
+import time
+import traceback
+import uuid
+from collections.abc import Callable
+
+from django.db import InterfaceError, OperationalError, transaction
+from django.db.models import Exists, OuterRef
+
+from alerts.channels import feishu, others, webhook
+from alerts.channels.endpoints import APPRISE, WEBHOOK, Endpoint, url_problem
+from alerts.channels.outcome import Outcome, Result
+from alerts.delivery import outcomes, rates
+from alerts.delivery.planning import Parcel, plan
+from alerts.messages.compose import compose
+from alerts.messages.events import event_for
+from alerts.messages.message import Message
+from alerts.models import Channel, Delivery
+
+logger = logging.getLogger(__name__)
+Clock = Callable[[], float]
+
+# Longer than a send can take, and as long as a killed worker holds its channel up.
+LEASE_SECONDS = 25
+# A plan goes stale: alerts resolve, and more urgent ones open.
+PLAN_SECONDS = 2
+
+
+def due_channels(now: float) -> list[int]:
+    """One query, by an index that holds pending deliveries alone."""
+    waiting = Delivery.objects.filter(channel=OuterRef("pk"), due__lte=now)
+    free = Channel.objects.filter(Exists(waiting), leased_until__lte=now, retry_at__lte=now)
+    return list(free.values_list("id", flat=True))
+
+
+def serve(channel_id: int, clock: Clock = time.time) -> None:
+    """Send what is due on one channel, unless another worker is at it."""
+    now, lease = clock(), uuid.uuid4().hex
+    free = Channel.objects.filter(pk=channel_id, leased_until__lte=now, retry_at__lte=now)
+    if not free.update(lease=lease, leased_until=now + LEASE_SECONDS):
+        return
+    ours = Channel.objects.filter(pk=channel_id, lease=lease)
+    try:
+        channel = ours.first()
+        parcels = plan(channel, now) if channel else []
+        planned = clock()
+        for parcel in parcels:
+            assert channel
+            with transaction.atomic():
+                if not ours.update(leased_until=clock() + LEASE_SECONDS):
+                    return
+                if room := rates.wait_or_count(channel.endpoint, clock()):
+                    ours.update(retry_at=room)
+                    return
+                # Before the send, since its buttons must work even if we die before the mark.
+                Delivery.objects.filter(pk__in=parcel.ids).update(message=min(parcel.ids), group=parcel.group)
+            outcome = _attempt(channel.endpoint, parcel, clock)
+            outcomes.record(channel, parcel, outcome, clock())
+            if outcome.result is Result.PASSING or clock() > planned + PLAN_SECONDS:
+                return
+    finally:
+        ours.update(lease="", leased_until=0)
+
+
+def _attempt(endpoint: Endpoint, parcel: Parcel, clock: Clock) -> Outcome:
+    try:
+        if endpoint.kind == WEBHOOK:
+            [delivery] = parcel.deliveries
+            return webhook.send(endpoint, f"msg_{delivery.uid.hex}", event_for(delivery, clock()), clock())
+        return send_message(endpoint, compose(parcel.deliveries, endpoint.language, clock(), parcel.is_digest), clock)
+    except (OperationalError, InterfaceError):
+        raise
+    except Exception as error:  # a fault of ours must show as a broken channel, not as silence
+        # Without the error's own words, which may hold the URL.
+        logger.error("Sending raised %s:\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
+        return Outcome(Result.PASSING, f"Trainbeat itself failed with {type(error).__name__}; see the worker's log.")
+
+
+def send_message(endpoint: Endpoint, message: Message, clock: Clock) -> Outcome:
+    if not endpoint.url:
+        return Outcome(Result.PASSING, "TRAINBEAT_FEISHU_WEBHOOK is not set for this process.")
+    # The allowed hosts may have changed since the channel was made.
+    if not endpoint.trusted and (problem := url_problem(endpoint)):
+        return Outcome(Result.PERMANENT, problem)
+    if endpoint.kind == APPRISE:
+        return others.send(endpoint, message)
+    outcome = feishu.send(endpoint, message, clock())
+    if outcome.try_plain:
+        rates.wait_or_count(endpoint, clock(), insist=True)
+        return feishu.send(endpoint, message, clock(), plain=True)
+    return outcome

@@ -1,0 +1,28 @@
+"""Sending a test, there and then."""
+
+import uuid
+
+from django.db import transaction
+
+from alerts.channels import webhook
+from alerts.channels.endpoints import WEBHOOK
+from alerts.channels.outcome import Outcome, Result
+from alerts.delivery import courier, health, rates
+from alerts.messages import compose, events
+from alerts.models import Channel
+
+
+def send_test(channel: Channel, now: float) -> Outcome:
+    """A test that arrives mends a broken channel. One that fails tells whoever asked for it, and nobody else."""
+    endpoint = channel.endpoint
+    if rates.wait_or_count(endpoint, now):
+        return Outcome(Result.PASSING, "This bot is at its rate limit. Try again in a moment.")
+    if endpoint.kind == WEBHOOK:
+        event = events.event("channel.test", now, channel={"name": channel.name})
+        outcome = webhook.send(endpoint, f"msg_{uuid.uuid4().hex}", event, now)
+    else:
+        outcome = courier.send_message(endpoint, compose.trial(channel, endpoint.language), lambda: now)
+    if outcome.ok:
+        with transaction.atomic():
+            health.note_success(channel, now)
+    return outcome

@@ -1,0 +1,174 @@
+"""Finds the runs that need judging, and judges many in one transaction with a fixed number of queries."""
+
+import logging
+import math
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from django.db import InterfaceError, OperationalError, transaction
+from django.dispatch import receiver
+
+from alerts.engine import roster
+from alerts.engine.layers import Layers
+from alerts.engine.outcomes import record_alerts, record_state
+from alerts.models import Recheck, Watch
+from alerts.rules.base import Scene
+from alerts.rules.evaluator import Evaluator
+from heartbeat import feed, pulse, signals
+from heartbeat.beats import Batch
+from heartbeat.models import Attempt, Inbox, Run, State
+
+logger = logging.getLogger(__name__)
+
+RUNS_A_TRANSACTION, RUNS_A_ROUND = 200, 2000
+# A sweep starts no new round after this, since its `now` grows stale. The next sweep goes on.
+SWEEP_SECONDS = 2.0
+
+
+@dataclass
+class Case:
+    """One run, during one transaction."""
+
+    watch: Watch
+    run: Run
+    evaluator: Evaluator
+    behind: bool  # more heartbeats wait than were taken
+    batches: dict[int, list[Batch]]  # by attempt
+    attempts: list[Attempt | None] = field(default_factory=list)  # to go through, in order; None before the first
+
+
+def sweep(now: float) -> int:
+    """Judge every run that has new heartbeats or is due, and return how many. Safe to run several at once."""
+    began = time.monotonic()
+    since, until = pulse.listening(now)
+    due = Watch.objects.filter(due__lte=until).order_by("due").values_list("pk", flat=True)[:RUNS_A_ROUND]
+    asked = Recheck.objects.values_list("run", flat=True)[:RUNS_A_ROUND]
+    waiting = list(dict.fromkeys([*due, *asked, *feed.pending_runs(RUNS_A_ROUND)]))
+    judged: set[int] = set()
+    while waiting:
+        again = []
+        for start in range(0, len(waiting), RUNS_A_TRANSACTION):
+            done = _judge_safely(waiting[start : start + RUNS_A_TRANSACTION], since, until, now)
+            judged.update(done)
+            again += [run_id for run_id, unfinished in done.items() if unfinished]
+        waiting = again if time.monotonic() - began < SWEEP_SECONDS else []
+    return len(judged)
+
+
+def _judge_safely(run_ids: list[int], since: float, until: float, now: float) -> dict[int, bool]:
+    try:
+        unwatched = Run.objects.filter(pk__in=run_ids, watch=None).order_by("pk").values_list("pk", flat=True)
+        Watch.objects.bulk_create([Watch(run_id=run_id) for run_id in unwatched], ignore_conflicts=True)
+        return _judge(run_ids, since, until, now)
+    except (InterfaceError, OperationalError):
+        raise
+    except Exception:
+        if len(run_ids) == 1:
+            logger.exception("The rules of run %s could not be evaluated", run_ids[0])
+            return {}
+    # One bad run must not hold back the others.
+    half = len(run_ids) // 2
+    return _judge_safely(run_ids[:half], since, until, now) | _judge_safely(run_ids[half:], since, until, now)
+
+
+@transaction.atomic
+def _judge(run_ids: list[int], since: float, until: float, now: float) -> dict[int, bool]:
+    """For each run that no other sweep holds: whether it needs another round at once."""
+    watches = list(Watch.objects.select_for_update(skip_locked=True).filter(pk__in=run_ids))
+    if not watches:
+        return {}
+    cases, layers = _load(watches)
+    for turn in range(max(len(case.attempts) for case in cases)):
+        _judge_attempts([case for case in cases if turn < len(case.attempts)], turn, layers, since, until)
+    record_alerts({case.run.pk: case.evaluator for case in cases}, now)
+    unfinished = {}
+    # Last, since these take the lock that ingest needs.
+    for case in cases:
+        changed = record_state(case.run, case.evaluator, not case.behind, now)
+        due = until if changed else case.evaluator.due()
+        case.watch.memory, case.watch.due = case.evaluator.save(), due if math.isfinite(due) else None
+        unfinished[case.run.pk] = changed or (case.behind and not _nearly_current(case, now))
+    Watch.objects.bulk_create(watches, update_conflicts=True, update_fields=["memory", "due"], unique_fields=["run"])
+    return unfinished
+
+
+@receiver(signals.run_deleting)
+def _keep_sweeps_off(run: Run, **_: object) -> None:
+    Watch.objects.select_for_update().get_or_create(run=run)
+
+
+def _nearly_current(case: Case, now: float) -> bool:
+    """A busy run always has something waiting; what came after this sweep began is the next one's."""
+    return any(batches[-1].received >= now for batches in case.batches.values())
+
+
+def _load(watches: list[Watch]) -> tuple[list[Case], Layers]:
+    run_ids = [watch.pk for watch in watches]
+    if asked := list(Recheck.objects.filter(run__in=run_ids).values_list("pk", flat=True)):
+        Recheck.objects.filter(pk__in=asked).delete()
+    batches: dict[int, dict[int, list[Batch]]] = defaultdict(dict)
+    for batch in feed.take(run_ids):
+        if not batch.backfill:
+            batches[batch.run_id].setdefault(batch.attempt_id, []).append(batch)
+    # In this order: the runs then describe no heartbeat that is neither taken nor known to be waiting.
+    found = Run.objects.filter(pk__in=run_ids).select_related("attempt")
+    runs = {run.pk: run for run in found.only("cluster", "state", "expected_by", "attempt")}
+    behind = set(Inbox.objects.filter(run__in=run_ids, evaluated=False).values_list("run", flat=True).distinct())
+    layers = Layers({run.cluster_id for run in runs.values()}, run_ids)
+    cases = [
+        Case(watch, runs[watch.pk], Evaluator(bytes(watch.memory)), watch.pk in behind, batches[watch.pk])
+        for watch in watches
+    ]
+    wanted = [_attempt_ids(case) for case in cases]
+    attempts = {run.attempt.pk: run.attempt for run in runs.values() if run.attempt}
+    attempts |= Attempt.objects.in_bulk({pk for ids in wanted for pk in ids} - attempts.keys())
+    for case, ids in zip(cases, wanted, strict=True):
+        case.attempts = [attempts[pk] for pk in ids if pk in attempts] or [None]
+    return cases, layers
+
+
+def _attempt_ids(case: Case) -> list[int]:
+    """The attempt that the rules know, then those that have begun since. An older one's spool changes nothing."""
+    known, current = case.evaluator.memory.attempt_id, case.run.attempt_id
+    later = sorted(
+        (pk for pk in case.batches if pk > known or pk == current != known), key=lambda pk: (pk == current, pk)
+    )
+    return [known, *later] if known else later
+
+
+def _judge_attempts(cases: list[Case], turn: int, layers: Layers, since: float, until: float) -> None:
+    judging = []
+    for case in cases:
+        attempt, evaluator = case.attempts[turn], case.evaluator
+        scene = _scene(case, turn, since, until)
+        evaluator.enter(scene, layers.config(case.run.cluster_id, attempt.rules if attempt else {}, case.run.pk))
+        for batch in case.batches.get(scene.attempt_id, ()):
+            evaluator.feed(batch)
+        if case.behind and turn == len(case.attempts) - 1:
+            # What happened after the last heartbeat that was taken is not known yet.
+            scene.now = min(scene.now, scene.life.seen)
+            if scene.status or not scene.life.begun:
+                continue
+        judging.append(evaluator)
+    wanted = {evaluator.scene.attempt_id for evaluator in judging if evaluator.wants_ranks()}
+    roll_calls = {e.scene.attempt_id: unheard for e in judging if (unheard := e.missing_since()) is not None}
+    wanted |= roster.with_missing_ranks(roll_calls)
+    ranks = roster.ranks_of(wanted)
+    for evaluator in judging:
+        if evaluator.scene.attempt_id in wanted:
+            evaluator.scene.ranks = ranks[evaluator.scene.attempt_id]
+        evaluator.judge()
+
+
+def _scene(case: Case, turn: int, since: float, until: float) -> Scene:
+    attempt, scene = case.attempts[turn], Scene(since=since, now=until, expected_by=case.run.expected_by)
+    if attempt is None:
+        return scene
+    scene.attempt_id, scene.started, scene.ended = attempt.pk, attempt.started, attempt.ended or 0.0
+    scene.stop_asked, scene.superseded = attempt.stop_requested, attempt.pk != case.run.attempt_id
+    # A lost attempt has not ended: its stall stands until it returns or another takes its place.
+    scene.status = "" if attempt.status == State.LOST and not scene.superseded else attempt.status
+    if following := next(iter(case.attempts[turn + 1 :]), None):
+        scene.now, scene.expected_by = min(until, following.started), None
+    return scene

@@ -1,0 +1,1 @@
+"""What is said: messages for people, in their language, and events for programs."""

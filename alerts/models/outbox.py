@@ -1,0 +1,57 @@
+import uuid
+
+from django.db import models
+
+from alerts.models.alerts import Alert
+from alerts.models.channels import Channel
+from heartbeat.models import Attempt
+
+
+class Delivery(models.Model):
+    """One thing to tell one channel. Several may leave as one message."""
+
+    class Kind(models.TextChoices):
+        ALERT = "alert"
+        ESCALATION = "escalation"
+        BROKEN = "broken"  # about another channel
+        REMINDER = "reminder"
+        RECOVERY = "recovery"
+        STARTED = "started"
+        FINISHED = "finished"
+
+    class State(models.TextChoices):
+        PENDING = "pending"
+        SENT = "sent"
+        FAILED = "failed"
+        DROPPED = "dropped"
+
+    uid = models.UUIDField(default=uuid.uuid4)  # a webhook's id, the same on every try
+    channel = models.ForeignKey(Channel, models.CASCADE, related_name="deliveries", db_index=False)
+    kind = models.CharField(max_length=16, choices=Kind)
+    # One of these three, by kind.
+    alert = models.ForeignKey(Alert, models.CASCADE, null=True, related_name="deliveries")
+    attempt = models.ForeignKey(Attempt, models.CASCADE, null=True, related_name="+", db_index=False)
+    about = models.ForeignKey(Channel, models.CASCADE, null=True, related_name="+")
+
+    mention = models.JSONField(default=list)
+    delay = models.FloatField(default=0)  # of an escalation; it starts afresh when a silence ends
+    remind_after = models.FloatField(default=0)  # from sending this to the next reminder; 0 for none
+
+    state = models.CharField(max_length=8, choices=State, default=State.PENDING)
+    reason = models.TextField(blank=True)  # why it waits, failed or was dropped
+    due = models.FloatField(null=True)  # empty unless pending
+    tries = models.IntegerField(default=0)
+    first_tried = models.FloatField(null=True)
+    message = models.BigIntegerField(null=True, db_index=True)  # the id of the first delivery in its message
+    group = models.CharField(max_length=320, blank=True)
+    sent = models.FloatField(null=True)
+    told_over = models.BooleanField(default=False)  # its message said that the alert had ended, so no recovery follows
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["attempt", "kind", "channel"], name="one_notice")]
+        # These keep the cost of a pass apart from the length of the history.
+        indexes = [
+            models.Index(fields=["channel", "due"], condition=models.Q(due__isnull=False), name="delivery_due"),
+            models.Index(fields=["channel", "sent"], name="delivery_sent"),
+            models.Index(fields=["state"], condition=models.Q(state="failed"), name="delivery_failed"),
+        ]

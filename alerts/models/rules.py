@@ -1,0 +1,42 @@
+from django.db import models
+
+from alerts.rules.config import LONGEST_RULE_NAME
+from heartbeat.models import Cluster, Run
+
+
+class Rule(models.Model):
+    """The parameters that one scope sets for one rule. With neither a cluster nor a run, the scope is the server."""
+
+    cluster = models.ForeignKey(Cluster, models.CASCADE, null=True, related_name="rules")
+    run = models.ForeignKey(Run, models.CASCADE, null=True, related_name="rules")
+    name = models.CharField(max_length=LONGEST_RULE_NAME)
+    params = models.JSONField(default=dict)
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(fields=["name"], condition=models.Q(cluster=None, run=None), name="rule_of_server"),
+            models.UniqueConstraint(fields=["cluster", "name"], name="rule_of_cluster"),
+            models.UniqueConstraint(fields=["run", "name"], name="rule_of_run"),
+            models.CheckConstraint(condition=models.Q(cluster=None) | models.Q(run=None), name="rule_has_one_scope"),
+        ]
+
+    @property
+    def scope(self) -> str:
+        return "run" if self.run_id else "cluster" if self.cluster_id else "server"
+
+
+class Watch(models.Model):
+    """The state of a run's rules. Evaluators lock this row, and the run's only to change the run's state."""
+
+    run = models.OneToOneField(Run, models.CASCADE, primary_key=True, related_name="watch")
+    memory = models.BinaryField(default=b"")
+    due = models.FloatField(null=True)  # when to judge again if no heartbeat comes; empty for never
+
+    class Meta:
+        indexes = [models.Index(fields=["due"], condition=models.Q(due__isnull=False), name="watch_due")]
+
+
+class Recheck(models.Model):
+    """Asks for a run to be judged again. Whoever holds the run's lock could deadlock by writing to its Watch."""
+
+    run = models.ForeignKey(Run, models.CASCADE, related_name="+")

@@ -1,0 +1,83 @@
+"""crash: a rank has failed. One alert lists them all."""
+
+from collections.abc import Iterator
+
+from alerts.rules.base import CRITICAL, Rule, Scene, Spec, Verdict
+from alerts.rules.life import MOST_RANKS, source_of
+from alerts.rules.params import Params
+from alerts.rules.stall import hosts_of
+from alerts.rules.words import Text, capital, name_ranks
+from alerts.stacks import LOST, workers
+from heartbeat.beats import END, Batch
+
+TRACEBACK_CHARACTERS, CAUSE_CHARACTERS, MOST_HOSTS = 4000, 300, 64
+
+
+class Crash(Rule):
+    spec = Spec("crash", "A rank ends as failed, or is killed without a word.", severity=CRITICAL)
+    outlasts_end = True
+
+    sources: set[int] = set()
+    hosts: list[str] = []
+    message: str = ""  # the first, since later ones are mostly its consequences
+    step: int = 0
+    since: float = 0.0
+    time: float = 0.0  # of the last failure, on its sender's clock: older progress is only a backlog
+    changed: bool = False
+    killed: bool = False
+
+    def see(self, params: Params, batch: Batch, scene: Scene) -> Iterator[Verdict]:
+        if not (self.sources or self.killed or scene.life.ends):
+            return
+        source = source_of(batch)
+        for beat in batch.beats:
+            if beat.msg_type == END and beat.status == "failed":
+                first = not self.sources
+                if first:
+                    self.step, self.since = max(beat.step, scene.life.step), batch.received
+                if len(self.sources) < 4 * MOST_RANKS:
+                    self.sources.add(source)
+                if batch.host and batch.host not in self.hosts and len(self.hosts) < MOST_HOSTS:
+                    self.hosts.append(batch.host)
+                self.message = self.message or beat.text[-TRACEBACK_CHARACTERS:]
+                self.changed, self.time = True, max(self.time, beat.time)
+                if first:
+                    yield self._failed()
+            elif (
+                beat.progress and beat.time > self.time and not scene.status and (source in self.sources or self.killed)
+            ):
+                self.sources.discard(source)
+                if not self.sources:
+                    self.hosts, self.message, self.changed, self.killed = [], "", False, False
+                    yield Verdict(step=beat.step)
+
+    def check(self, params: Params, scene: Scene) -> Verdict | None:
+        if self.changed:
+            self.changed = False
+            return self._failed()
+        if self.sources or self.killed or scene.status != "failed" or scene.stop_asked is not None:
+            return None
+        ranks = (scene.ranks or []) if scene.life.ends else []  # endings known only from backfill page nobody
+        lost = [rank for rank in workers(ranks) if rank.status == LOST]
+        if not lost or any(rank.status == "stopped" for rank in ranks):
+            return None  # after Ctrl-C, a launcher may kill the slow ranks outright
+        self.killed = True
+        who, step = (
+            name_ranks((rank.rank for rank in lost), hosts_of(lost)),
+            max(rank.step for rank in lost) or scene.life.step,
+        )
+        summary = Text(
+            f"{capital(who.en)} died without a word at step {step:,} (killed for memory?); the rest have ended.",
+            f"{who.zh} 在第 {step:,} 步无声退出（可能因内存不足被杀）；其余 rank 已结束。",
+        )
+        return Verdict("killed", summary, step, since=min(rank.last_seen for rank in lost), hosts=hosts_of(lost))
+
+    def _failed(self) -> Verdict:
+        own = [source for source in self.sources if source >= 0]
+        who = name_ranks(own or (-1 - source for source in self.sources), self.hosts)
+        last_line = self.message.strip().rpartition("\n")[2].strip()[:CAUSE_CHARACTERS]
+        summary = Text(
+            f"{capital(who.en)} failed at step {self.step:,}" + (f": {last_line}" if last_line else "."),
+            f"{who.zh} 在第 {self.step:,} 步失败" + (f"：{last_line}" if last_line else "。"),
+        )
+        return Verdict("failed", summary, self.step, since=self.since, hosts=list(self.hosts), detail=self.message)

@@ -1,0 +1,293 @@
+"""Runs one run's rules over its heartbeats and the clock. Workers and replay both use this, and nothing else."""
+
+import logging
+import zlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import msgspec
+
+from alerts.rules.base import CRITICAL, INFO, NEVER, WARNING, Rule, Scene, Verdict
+from alerts.rules.config import JOB, RUN, Config, Setting
+from alerts.rules.life import Life
+from alerts.rules.registry import TYPES
+from alerts.rules.stall import RANK_SILENT, Stall, last_ones_out, ping_limit, rank_limit, silent_limit
+from heartbeat.beats import TRAIN_METRICS, Batch
+
+logger = logging.getLogger(__name__)
+
+FORMAT = 1
+OPEN, UPDATE, RESOLVE = "open", "update", "resolve"
+ROLL_CALL = 5.0  # seconds between two looks at a run's ranks
+ON_CURVES = {kind for kind, rule in TYPES.items() if rule.follows_curve}
+DECODERS = {kind: msgspec.msgpack.Decoder(rule) for kind, rule in TYPES.items()}
+
+
+class Event(NamedTuple):
+    kind: str  # OPEN, UPDATE or RESOLVE
+    rule: str
+    attempt_id: int
+    verdict: Verdict
+    type: str = ""
+    severity: str = ""
+    stop: bool = False
+    reason: str = ""  # of a RESOLVE: recovered, ended, restarted, superseded or disabled
+
+
+class Firing(msgspec.Struct, array_like=True):
+    attempt_id: int
+    cause: str
+    mild: bool
+    checksum: int
+
+
+class Memory(msgspec.Struct):
+    """All that is kept of a run between two passes."""
+
+    format: int = FORMAT
+    attempt_id: int = 0
+    life: Life = msgspec.field(default_factory=Life)
+    states: dict[str, tuple[str, bytes]] = {}  # a rule's name: what it watches, and its state
+    firing: dict[str, Firing] = {}
+    errors: dict[str, str] = {}
+    first_step: int | None = None  # of the run's training
+    training: bool = False  # this attempt has sent a training step
+    called: float = 0.0  # the last roll call
+
+
+class Evaluator:
+    """Call `enter` for each attempt in order, `feed` with its batches, then `judge`. Results gather in `events`."""
+
+    def __init__(self, saved: bytes = b"") -> None:
+        self.memory = self._load(saved)
+        self.events: list[Event] = []
+        self.scene = Scene(life=self.memory.life)
+        self.rules: dict[str, Rule] = {}
+        self.config: Config = {}
+
+    @staticmethod
+    def _load(saved: bytes) -> Memory:
+        try:
+            return msgspec.msgpack.decode(saved, type=Memory) if saved else Memory()
+        except msgspec.DecodeError:
+            logger.exception("A run's rule state cannot be read, so its rules start afresh")
+            return Memory()
+
+    def save(self) -> bytes:
+        self._pack()
+        return msgspec.msgpack.encode(self.memory)
+
+    def _pack(self) -> None:
+        encode = msgspec.msgpack.encode
+        memory = self.memory
+        # A new attempt's wrapper may speak before the job has sent its rules again: what those knew must wait for them.
+        waiting = {} if memory.training else memory.states
+        memory.states = {name: state for name, state in waiting.items() if state[0].partition(" ")[0] in ON_CURVES}
+        memory.states |= {name: (self.config[name].subject, encode(rule)) for name, rule in self.rules.items()}
+
+    def _configure(self, config: Config) -> None:
+        if config is self.config:
+            return
+        if self.config:
+            self._pack()
+        memory = self.memory
+        self.config, self.rules = config, {}
+        for name, setting in config.items():
+            if not setting.active:
+                continue
+            watched, state = memory.states.get(name, ("", b""))
+            if watched == setting.subject:
+                try:
+                    self.rules[name] = DECODERS[setting.type].decode(state)
+                    continue
+                except msgspec.DecodeError:
+                    logger.exception("The state of the rule %s cannot be read, so it starts afresh", name)
+            self.rules[name] = TYPES[setting.type]()
+            self._resolve(name, "disabled")
+        for name in [name for name in memory.firing if name not in self.rules]:
+            self._resolve(name, "disabled")
+        memory.errors = {name: error for name, error in memory.errors.items() if name in self.rules}
+
+    def enter(self, scene: Scene, config: Config) -> None:
+        """Turn to an attempt, with its rules: the one that was last judged, or a later one."""
+        memory = self.memory
+        self._configure(self.config or config)
+        if scene.attempt_id != memory.attempt_id:
+            for name in list(memory.firing):
+                if not self.rules[name].outlasts_attempt:
+                    self._resolve(name, "recovered" if self.config[name].type == "absent" else "restarted")
+            self.rules = {name: rule.carried_over() for name, rule in self.rules.items()}
+            memory.attempt_id, memory.life, memory.training = scene.attempt_id, memory.life.carried_over(), False
+            memory.errors = {}
+        self._configure(config)
+        self.scene, scene.life = scene, memory.life
+        # A server's or a cluster's rule is rightly idle on the runs that have no such metric.
+        scene.asked = {
+            name: metric
+            for name in self.rules
+            if (metric := config[name].params.get("metric")) and config[name].origins["metric"] in (JOB, RUN)
+        }
+
+    def feed(self, batch: Batch) -> None:
+        if batch.backfill or not batch.beats:
+            return
+        kinds = {beat.msg_type for beat in batch.beats}
+        try:
+            self.memory.life.see(batch, kinds)
+        except Exception as error:
+            self._broke("stall", error)
+        if not self.memory.training and TRAIN_METRICS in kinds:
+            self._begin_training(next(beat.step for beat in batch.beats if beat.msg_type == TRAIN_METRICS))
+        verdicts: list[tuple[str, Verdict]] = []
+        for name, rule in self.rules.items():
+            if not kinds.isdisjoint(rule.reads):
+                try:
+                    for verdict in rule.see(self.config[name].params, batch, self.scene):
+                        verdicts.append((name, verdict))
+                except Exception as error:
+                    self._broke(name, error)
+        # In the order of the steps, so that who mutes whom does not depend on the size of the batch.
+        verdicts.sort(key=lambda said: said[1].decided or said[1].step or 0)
+        for name, verdict in verdicts:
+            if verdict.since is None:
+                verdict.since = batch.received
+            self._apply(name, verdict)
+
+    def _begin_training(self, step: int) -> None:
+        memory = self.memory
+        memory.training = True
+        if memory.first_step is None or step <= memory.first_step:
+            if memory.first_step is not None:
+                self.rules |= {name: type(rule)() for name, rule in self.rules.items() if rule.follows_curve}
+            memory.first_step = step
+
+    def judge(self) -> None:
+        """Judge by the clock, at `scene.now`."""
+        scene = self.scene
+        if scene.ranks is not None:
+            self.memory.called = scene.now
+        if scene.status:
+            for name in [name for name in self.memory.firing if not self.rules[name].outlasts_end]:
+                self._resolve(name, "restarted" if scene.superseded else "ended")
+        for name, rule in self.rules.items():
+            try:
+                verdict = rule.check(self.config[name].params, scene)
+            except Exception as error:
+                self._broke(name, error)
+                continue
+            if verdict is not None:
+                self._apply(name, verdict)
+
+    def _broke(self, name: str, error: Exception) -> None:
+        if name not in self.memory.errors:
+            logger.error("The rule %s raised", name, exc_info=error)
+        self.memory.errors[name] = f"{type(error).__name__}: {error}"[:300]
+        if name in self.rules:
+            self.rules[name] = type(self.rules[name])()  # its state may be what is wrong
+
+    def _apply(self, name: str, verdict: Verdict) -> None:
+        memory, setting, rule = self.memory, self.config[name], self.rules[name]
+        if not verdict.cause:
+            return self._resolve(name, verdict.resolution, verdict)
+        if rule.muted_by and name not in memory.firing and self._mutes(rule.muted_by, setting):
+            if not rule.follows_curve:
+                self.rules[name] = type(rule)()  # it must show itself afresh once the stall is over
+            return None
+        if name in memory.firing and memory.firing[name].mild and not verdict.mild:
+            self._resolve(name, "superseded")  # a warning that has turned serious must page
+        severity = WARNING if verdict.mild and setting.params["severity"] == CRITICAL else setting.params["severity"]
+        stop = setting.params.get("action") == "stop" and not verdict.mild
+        checksum = zlib.crc32(f"{verdict.summary.en}{verdict.hosts}{verdict.detail}".encode(errors="replace"))
+        if (firing := memory.firing.get(name)) is None:
+            memory.firing[name] = Firing(memory.attempt_id, verdict.cause, verdict.mild, checksum)
+            self.events.append(Event(OPEN, name, memory.attempt_id, verdict, setting.type, severity, stop))
+            if setting.type == "stall" and verdict.cause != RANK_SILENT:
+                for muted in [other for other in memory.firing if self.rules[other].muted_by == "stall"]:
+                    self._resolve(muted, "superseded")
+                    self.rules[muted] = type(self.rules[muted])()
+        elif firing.checksum != checksum:
+            firing.cause, firing.checksum = verdict.cause, checksum
+            self.events.append(Event(UPDATE, name, firing.attempt_id, verdict))
+        return None
+
+    def _mutes(self, kind: str, muted: Setting) -> bool:
+        if kind == "stall":
+            return self.stalled
+        if muted.params["action"] == "stop":
+            return False  # somebody asked for this stop
+        # An alert that notifies nobody cannot speak for one that does.
+        return any(
+            setting.type == kind
+            and setting.params["metric"] == muted.params["metric"]
+            and (setting.params["severity"] != INFO or muted.params["severity"] == INFO)
+            for setting in (self.config[name] for name in self.memory.firing)
+        )
+
+    def _resolve(self, name: str, reason: str, verdict: Verdict | None = None) -> None:
+        if firing := self.memory.firing.pop(name, None):
+            self.events.append(Event(RESOLVE, name, firing.attempt_id, verdict or Verdict(), reason=reason))
+
+    def _stalls(self) -> Iterator[tuple[Stall, Setting]]:
+        return ((rule, self.config[name]) for name, rule in self.rules.items() if isinstance(rule, Stall))
+
+    @property
+    def stalled(self) -> bool:
+        return any(firing.cause in ("hung", "silent") for firing in self.memory.firing.values())
+
+    def _lost_at(self) -> float:
+        """When the run will be lost. That holds even where the stall rule is off."""
+        scene, params = self.scene, self.config["stall"].params
+        if not scene.life.begun or scene.status:
+            return NEVER
+        return max(scene.life.seen, scene.since) + silent_limit(params, scene.life) + params["lost_after"]
+
+    @property
+    def lost(self) -> bool:
+        return self.scene.now >= self._lost_at()
+
+    def wants_ranks(self) -> bool:
+        """Whether `judge` needs `scene.ranks` even if none of them is missing."""
+        scene = self.scene
+        rested = scene.now >= self.memory.called + ROLL_CALL or not scene.life.several
+        for rule, setting in self._stalls():
+            if scene.now >= rule.deadline(setting.params, scene) and (rested or not self.stalled):
+                return True
+            if rule.cause == RANK_SILENT and rested:
+                return True
+        return scene.life.several and scene.status == "failed" and "crash" not in self.memory.firing
+
+    def missing_since(self) -> float | None:
+        """If a roll call is due: `judge` needs `scene.ranks` should a running rank be unheard since this time."""
+        scene = self.scene
+        if not scene.life.several or scene.status or scene.now < self.memory.called + ROLL_CALL:
+            return None
+        self.memory.called = scene.now
+        limit = ping_limit if scene.life.ends else rank_limit
+        return scene.now - limit(self.config["stall"].params, scene.life)
+
+    def give_up_before(self) -> float | None:
+        """If the attempt is over but for senders that are dead: the time since which those are unheard."""
+        scene, params = self.scene, self.config["stall"].params
+        if self.lost:
+            return max(scene.life.seen, scene.now - params["lost_after"])
+        left = last_ones_out(scene)
+        # After a failure or a SIGTERM nobody is still in a long phase. Otherwise the last rank may be saving its model.
+        torn_down = any(rank.status in ("failed", "terminated") for rank in scene.ranks or ())
+        patience = 0.0 if torn_down else max(rank_limit(params, scene.life), silent_limit(params, scene.life))
+        latest = scene.now - max(patience, ping_limit(params, scene.life))
+        return latest if left and all(max(rank.last_seen, scene.since) <= latest for rank in left) else None
+
+    def due(self) -> float:
+        """When to judge again, if no heartbeat comes."""
+        scene = self.scene
+        times = [self._lost_at()]
+        for name, rule in self.rules.items():
+            try:
+                times.append(rule.due(self.config[name].params, scene))
+            except Exception as error:
+                self._broke(name, error)
+        # Once ranks have ended, the rest may be dead; and a stalled run's new stacks must still be looked at.
+        unsure = scene.life.ends or (self.stalled and scene.ranks is None)
+        if unsure and scene.life.several and not scene.status and not self.lost:
+            times.append(max(self.memory.called, scene.now) + ROLL_CALL)
+        return min((time for time in times if time > scene.now), default=NEVER)
