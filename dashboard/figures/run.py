@@ -1,0 +1,140 @@
+"""A run's charts, in one read for each type of heartbeat."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from django.utils.translation import gettext as _
+
+from dashboard import words
+from dashboard.figures import stages
+from dashboard.figures.lines import Chart, Window, lines_of, one_source, step_rate
+from dashboard.figures.names import key_names
+from heartbeat.beats import DEVICE_STATS, INIT_TIME, STAGE_TIME, TRAIN_METRICS
+from heartbeat.models import DeviceSummary, RankSummary, Run
+from heartbeat.storage import Series
+
+MOST_STAGES, MOST_MARKS = 16, 100
+STAGE_POINTS, DEVICE_POINTS = 240, 400
+
+
+@dataclass
+class View:
+    """What the address asks of a run's charts."""
+
+    window: Window
+    extras: list[tuple[str, str]]
+    rank: int | None = None
+    host: str | None = None
+    stage: str = ""
+
+
+def run_charts(run: Run, view: View) -> dict[str, Any]:
+    names: dict[str, list[str]] = defaultdict(list)
+    for msg_type, name in run.metrics.order_by("id").values_list("msg_type", "name"):
+        names[msg_type].append(name)
+    # Reading every rank of a large job would cost a thousand times more than anyone can look at.
+    ranks = RankSummary.objects.filter(run=run, attempt=run.attempt_id).order_by("rank").values_list("rank", flat=True)
+    logging_rank = run.summary.rank if hasattr(run, "summary") else None
+    rank = view.rank if view.rank is not None else ranks.filter(rank=logging_rank or 0).first()
+    rank = ranks.first() if rank is None else rank
+    devices = DeviceSummary.objects.filter(run=run).order_by("-attempt_id", "host")
+    hosts = list(dict.fromkeys(devices.values_list("host", flat=True)))
+    host = view.host if view.host in hosts else next(iter(hosts), None)
+
+    training, others = _training(run, names[TRAIN_METRICS], view)
+    charts = [*training, *_stages(run, names, view, rank), stages.rank_chart(run, view.stage)]
+    charts += _devices(run, names[DEVICE_STATS], view.window, host)
+    charts += [*others, _startup(run, names[INIT_TIME][:MOST_STAGES], rank)]
+    for msg_type, name in view.extras:
+        if msg_type != TRAIN_METRICS:
+            source = {"host": host} if msg_type == DEVICE_STATS else {"rank": rank}
+            found = view.window.read(run.pk, [name], msg_type, **source)
+            by_device = msg_type == DEVICE_STATS
+            lines = lines_of(found, [name], by_device=by_device)
+            key = f"{msg_type}:{name}"
+            charts.append(Chart(key, name, lines=lines, extra=key, by_time=by_device))
+    return {
+        # What someone has just searched for should not appear below the fold.
+        "charts": sorted(filter(None, charts), key=lambda chart: not chart.extra),
+        "marks": _marks(run),
+        "hosts": sorted(hosts),
+        "host": host,
+        "ended": not (run.attempt and run.attempt.is_open),
+    }
+
+
+def _training(run: Run, names: list[str], view: View) -> tuple[list[Chart], list[Chart]]:
+    key = key_names(names)
+    extras = [name for msg_type, name in view.extras if msg_type == TRAIN_METRICS]
+    found = view.window.read(run.pk, [*key.all, *extras], TRAIN_METRICS)
+    first = [Chart("loss", _("Loss"), lines=lines_of(found, key.losses), marked=True)] if key.losses else []
+    if key.throughput:
+        first.append(Chart("throughput", _("Throughput"), lines=lines_of(found, key.throughput), marked=True))
+    elif key.all and (rates := [rate for own in one_source(found, key.all[0]) if (rate := step_rate(own))]):
+        first.append(Chart("throughput", _("Throughput"), lines=lines_of(rates, [rates[0].name]), marked=True))
+    others = []
+    for name in dict.fromkeys([*extras, *key.others]):
+        chart_id = f"{TRAIN_METRICS}:{name}"
+        extra = chart_id if name in extras else ""
+        others.append(Chart(chart_id, name, lines=lines_of(found, [name]), marked=True, extra=extra))
+    return (first, others) if key.losses else (others + first, [])
+
+
+def _stages(run: Run, names: dict[str, list[str]], view: View, rank: int | None) -> list[Chart]:
+    if not (own := names[STAGE_TIME][:MOST_STAGES]):
+        return []
+    found = view.window.read(run.pk, own, STAGE_TIME, STAGE_POINTS, rank=rank)
+    note = _("rank %(rank)s") % {"rank": rank} if rank is not None and (rank or run.world_size > 1) else ""
+    return [stages.stage_chart(found, own, note)]
+
+
+def _startup(run: Run, names: list[str], rank: int | None) -> Chart | None:
+    found = Window().read(run.pk, names, INIT_TIME, 4, rank=rank or 0) or Window().read(run.pk, names, INIT_TIME, 4)
+    return stages.startup_chart(found, names)
+
+
+def _devices(run: Run, names: list[str], window: Window, host: str | None) -> list[Chart]:
+    kinds = (
+        ("gpu", _("GPU utilization"), "%", 1, ["gpu_percent"]),
+        ("gpu-memory", _("GPU memory"), "GiB", 2**-30, ["gpu_memory_used_bytes"]),
+        ("gpu-power", _("GPU power"), "W", 1, ["gpu_power_watts"]),
+        ("gpu-temperature", _("GPU temperature"), "°C", 1, ["gpu_temperature_celsius"]),
+        ("cpu", _("CPU and host memory"), "%", 1, ["cpu_percent", "cpu_vm_percent", "cpu_swap_percent"]),
+    )
+    wanted = [name for kind in kinds for name in kind[-1] if name in names]
+    found = window.read(run.pk, wanted, DEVICE_STATS, DEVICE_POINTS, host=host)
+    host = found[-1].host if host is None and found else host
+    # Several ranks on a host may each report the same device.
+    unique: dict[tuple[int, str, str], Series] = {}
+    for series in found:
+        if series.host == host:
+            unique.setdefault((series.attempt, series.name, series.device), series)
+    labels = {"cpu_percent": _("CPU"), "cpu_vm_percent": _("memory"), "cpu_swap_percent": _("swap")}
+    charts = []
+    for chart_id, title, unit, scale, own in kinds:
+        if any(name in wanted for name in own):
+            lines = lines_of(list(unique.values()), own, scale, by_device=True)
+            lines = [line | {"label": labels.get(line["name"], line["label"])} for line in lines]
+            charts.append(Chart(chart_id, title, note=host or "", unit=unit, lines=lines, by_time=True))
+    return charts
+
+
+def _marks(run: Run) -> list[dict[str, Any]]:
+    marks: list[dict[str, Any]] = []
+    alerts = run.alerts.exclude(step=None).select_related("attempt").defer("detail").order_by("-id")[:MOST_MARKS]
+    for alert in alerts:
+        text = (words.in_chinese() and alert.summary_zh) or alert.summary
+        attempt = alert.attempt.number if alert.attempt else None
+        marks.append({"kind": alert.severity, "step": alert.step, "attempt": attempt, "text": f"{alert.rule}: {text}"})
+    restarts = run.attempts.filter(number__gt=1).exclude(first_step=None).order_by("-number")[:MOST_MARKS]
+    for number, step in restarts.values_list("number", "first_step"):
+        text = _("Restart: attempt %(number)s") % {"number": number}
+        marks.append({"kind": "restart", "step": step, "attempt": number, "text": text})
+    if summary := getattr(run, "summary", None):
+        best = (summary.eval_name, summary.best_eval_step, summary.best_eval)
+        name, step, value = best if best[1] is not None else (summary.loss_name, summary.best_step, summary.best_loss)
+        if step is not None:
+            text = _("Best %(name)s: %(value)s") % {"name": name, "value": words.number(value)}
+            marks.append({"kind": "best", "step": step, "name": name, "value": value, "text": text})
+    return marks

@@ -1,0 +1,96 @@
+"""Where a step's time goes, where start-up's went, and which rank is slow."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from django.utils.translation import gettext as _
+
+from dashboard.figures.lines import Chart, latest_path, line, one_source
+from heartbeat.models import RankSummary, Run
+from heartbeat.storage import Series
+
+TOTALS = ("step_time", "iteration_time", "total_time")
+# A stage that spans others would be counted twice in a stack.
+SPANS = {
+    "fwd_bwd_time": {"fwd_time", "bwd_time"},
+    "forward_backward_time": {"forward_compute_time", "backward_compute_time"},
+}
+NOTABLY_SLOW = 1.15  # times the median
+NOTABLE_SHARE = 0.03  # of the longest stage: a slow rank in a tiny stage holds nobody up
+
+
+def stage_chart(found: list[Series], names: list[str], note: str) -> Chart:
+    paths = [latest_path(own) for name in names if (own := one_source(found, name))]
+    paths = [path for path in paths if np.isfinite(path.value).any()]
+    present = {path.name for path in paths}
+    parts = [p for p in paths if p.name not in TOTALS and not (p.name in SPANS and SPANS[p.name] <= present)]
+    totals = [path for path in paths if path.name in TOTALS][:1]
+    if not parts:
+        parts, totals = totals, []
+    chart = Chart("stages", _("Stage times"), "stack", note, "s", marked=True)
+    if not parts:
+        return chart
+    # Each stage is thinned to points of its own, and a stack needs them all at the same steps.
+    steps, places = np.unique(np.concatenate([part.step for part in parts]), return_index=True)
+    times = np.concatenate([part.time for part in parts])[places]
+    usual = max(part.count for part in parts)
+    for colour, part in enumerate(parts):
+        finite = np.isfinite(part.value)
+        values = np.interp(steps, part.step[finite], part.value[finite], left=0)
+        if part.count < usual / 2:  # now and then, like a checkpoint: it took no time in the steps between
+            values = np.where(np.isin(steps, part.step), values, 0)
+        aligned = replace(part, step=steps, time=times, value=values)
+        chart.lines.append(line(aligned, part.name, colour, stacked=True))
+    chart.lines += [line(total, total.name, -1) for total in totals]
+    return chart
+
+
+def startup_chart(found: list[Series], names: list[str]) -> Chart | None:
+    attempt = max((series.attempt for series in found), default=0)
+    newest = [series for series in found if series.attempt == attempt and np.isfinite(series.value[-1])]
+    own = [own[0] for name in names if (own := one_source(newest, name))]
+    if not own:
+        return None
+    own.sort(key=lambda series: series.time[-1])
+    cells = {"labels": [series.name for series in own], "values": [float(series.value[-1]) for series in own]}
+    note = _("attempt %(number)s") % {"number": attempt} if attempt > 1 else ""
+    return Chart("startup", _("Start-up"), "bars", note, "s", cells=cells)
+
+
+def rank_chart(run: Run, wanted: str) -> Chart | None:
+    summaries = RankSummary.objects.filter(run=run, attempt=run.attempt).order_by("rank")
+    rows = list(summaries.values_list("rank", "host", "stages")) if run.attempt else []
+    if len(rows) < 2:
+        return None
+    by_stage: dict[str, dict[int, float]] = {}
+    for rank, _host, stages in rows:
+        for name, seconds in stages.items():
+            by_stage.setdefault(name, {})[rank] = seconds
+    medians = {name: float(np.median(list(own.values()))) for name, own in by_stage.items()}
+    # Ranks wait for each other, so their whole steps are alike: a straggler shows in the stage where it loses most.
+    delays = {name: max(own.values()) - medians[name] for name, own in by_stage.items()}
+    least = NOTABLE_SHARE * max(medians.values())
+    telling = [name for name, delay in delays.items() if delay > max(least, (NOTABLY_SLOW - 1) * medians[name])]
+    longest = max(medians, key=lambda name: (name not in TOTALS, medians[name]))
+    stage = wanted if wanted in by_stage else max(telling, key=delays.__getitem__, default=longest)
+    seconds, median, hosts = by_stage[stage], medians[stage], {rank: host for rank, host, _stages in rows}
+    slowest = max(seconds, key=seconds.__getitem__)
+    stands_out = median > 0 and seconds[slowest] / median >= NOTABLY_SLOW
+    note = _("%(count)s ranks, none stands out") % {"count": f"{len(seconds):,}"}
+    if stands_out:
+        note = _("rank %(rank)s on %(host)s: %(ratio)s× as long") % {
+            "rank": slowest,
+            "host": hosts[slowest] or "?",
+            "ratio": f"{seconds[slowest] / median:.1f}",
+        }
+    cells: dict[str, Any] = {
+        "stage": stage,
+        "stages": sorted(by_stage)[:32],
+        "median": median,
+        "slowest": slowest if stands_out else None,
+        "ranks": list(seconds),
+        "hosts": [hosts[rank] for rank in seconds],
+        "values": list(seconds.values()),
+    }
+    return Chart("ranks", _("Ranks"), "ranks", note, "s", cells=cells)

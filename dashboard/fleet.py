@@ -1,0 +1,145 @@
+"""The list of runs: filtered, folded, sorted and paged by the database, in the same few queries at any size."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from django.core.paginator import Page, Paginator
+from django.db.models import Avg, Case, Count, F, Max, Min, OuterRef, Q, QuerySet, Subquery, Value, When
+from django.db.models.functions import Lower
+
+from alerts.models import Alert, Severity
+from dashboard import words
+from heartbeat.models import DeviceSummary, Run, State
+
+ROWS_A_PAGE = 50
+LIVE = (State.RUNNING, State.STALLED)
+
+
+@dataclass(frozen=True)
+class Filters:
+    q: str = ""
+    cluster: str = ""
+    state: str = ""
+    owner: str = ""
+    experiment: str = ""
+
+    def apply(self, runs: QuerySet[Run]) -> QuerySet[Run]:
+        exact = {"cluster__name": self.cluster, "state": self.state, "owner": self.owner, "experiment": self.experiment}
+        runs = runs.filter(**{key: value for key, value in exact.items() if value})
+        for word in self.q.split()[:8]:
+            found = Q()
+            for column in ("name", "experiment", "owner", "job_id", "cluster__name"):
+                found |= Q(**{f"{column}__icontains": word})
+            key, equals, value = word.partition("=")
+            if key and equals and not key.lstrip("-").isdigit():
+                found |= Q(**{f"labels__{key}__iexact": value}) if "__" not in f"_{key}_" else Q()
+            runs = runs.filter(found)
+        return runs
+
+    @property
+    def folds(self) -> bool:
+        """Someone who looks for particular runs wants to see them, not their experiment."""
+        return not (self.q or self.state or self.experiment)
+
+
+@dataclass
+class Row:
+    run: Run  # of an experiment, its newest
+    size: int
+    step: int | None
+    progress: float | None
+    best: float | None
+    states: list[tuple[str, int]]
+    alerting: int  # runs that have an alert, though their state looks healthy
+
+
+def needing_attention() -> QuerySet[Alert]:
+    return Alert.objects.filter(state=Alert.State.FIRING).exclude(severity=Severity.INFO)
+
+
+def most_urgent_first(alerts: QuerySet[Alert]) -> QuerySet[Alert]:
+    severity = Case(*(When(severity=name, then=place) for place, name in enumerate(words.SEVERITIES)))
+    return alerts.order_by(Case(When(acknowledged_at=None, then=0), default=1), severity, "-id")
+
+
+def gpu_use() -> Subquery:
+    devices = DeviceSummary.objects.filter(run=OuterRef("pk"), attempt=OuterRef("attempt"))
+    return Subquery(devices.values("run").annotate(mean=Avg("gpu_percent")).values("mean"))
+
+
+def _alerting() -> Q:
+    return Q(state=State.RUNNING, pk__in=needing_attention().values("run"))
+
+
+def _urgency() -> Case:
+    # Ended runs share a place, so that they go by time: last year's failure must not outrank today's run.
+    order = (
+        Q(state=State.STALLED),
+        _alerting(),
+        *(Q(state=state) for state in (State.RUNNING, State.EXPECTED, State.LOST)),
+    )
+    return Case(*(When(condition, then=place) for place, condition in enumerate(order)), default=len(order))
+
+
+def _sorts() -> dict[str, Any]:
+    return {
+        "state": Min(_urgency()),
+        "name": Min(Lower("name")),
+        "cluster": Min("cluster__name"),
+        "owner": Min("owner"),
+        "step": Max("attempt__step"),
+        "speed": Max(Case(When(state=State.RUNNING, then="summary__speed"))),
+        "progress": Max("attempt__last_progress"),
+        "loss": Min("summary__last_loss"),
+        "gpu": Max(Case(When(state__in=LIVE, then=gpu_use()))),
+    }
+
+
+def known_sort(sort: str) -> str:
+    return sort if sort.removeprefix("-") in _sorts() else "state"
+
+
+def list_rows(runs: QuerySet[Run], folds: bool, sort: str, number: int) -> tuple[Page, list[Row]]:
+    alone = Case(When(experiment="", then=F("pk")), default=Value(0), output_field=Run._meta.pk) if folds else F("pk")
+    groups = runs.annotate(alone=alone).values("experiment", "alone").annotate(newest=Max("pk"))
+    key = F("key").desc(nulls_last=True) if sort.startswith("-") else F("key").asc(nulls_last=True)
+    described = groups.annotate(
+        key=_sorts()[sort.removeprefix("-")],
+        size=Count("pk"),
+        step=Max("attempt__step"),
+        progress=Max("attempt__last_progress"),
+        best=Min("summary__best_loss"),
+        alerting=Count("pk", filter=_alerting()),
+    ).order_by(key, "-newest")
+    pages = Paginator(described, ROWS_A_PAGE)
+    pages.count = groups.count()  # without the joins that only the figures need
+    page = pages.get_page(number)
+    listed = list(page)
+
+    shown = Run.objects.filter(pk__in=[group["newest"] for group in listed]).defer("config")
+    shown = shown.select_related("cluster", "attempt", "summary").annotate(gpu=gpu_use())
+    by_id = {run.pk: run for run in shown}
+    # The blank keeps Django from skipping the query, so that their number never depends on the data.
+    folded = runs.filter(experiment__in=["", *(group["experiment"] for group in listed if group["size"] > 1)])
+    states = count_states(folded.exclude(experiment=""), "experiment")
+    return page, [
+        Row(
+            by_id[g["newest"]],
+            g["size"],
+            g["step"],
+            g["progress"],
+            g["best"],
+            states.get(g["experiment"], []),
+            g["alerting"],
+        )
+        for g in listed
+        if g["newest"] in by_id
+    ]
+
+
+def count_states(runs: QuerySet[Run], column: str) -> dict[str, list[tuple[str, int]]]:
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
+    for name, state, count in runs.values_list(column, "state").annotate(count=Count("pk")).order_by(column):
+        counts[name][state] = count
+    return {name: [(state, own[state]) for state in words.STATES if own[state]] for name, own in counts.items()}

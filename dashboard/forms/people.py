@@ -1,0 +1,104 @@
+"""Users and their tokens."""
+
+from typing import Any
+
+from django import forms
+from django.contrib.auth import password_validation
+from django.contrib.auth.models import User
+from django.core.exceptions import ValidationError
+from django.db import transaction
+from django.utils.translation import gettext_lazy as _
+
+from alerts.models.routing import FEISHU_ID
+from dashboard.forms.fields import NameField
+from heartbeat.access import Actor, role_of
+from heartbeat.models import Profile, Role, Scope
+
+ROLES = {
+    Role.VIEWER.value: _("Viewer"),
+    Role.OPERATOR.value: _("Operator"),
+    Role.ADMIN.value: _("Admin"),
+}
+SCOPES = {
+    Scope.INGEST.value: _("ingest: sends heartbeats"),
+    Scope.READ.value: _("read: reads runs and alerts"),
+    Scope.ADMIN.value: _("admin: all that its owner may do"),
+}
+
+
+class FeishuIdField(forms.CharField):
+    def __init__(self) -> None:
+        text = _("An open id (ou_…) or a user id. Alerts about this person's runs mention them.")
+        super().__init__(label=_("Feishu id"), required=False, help_text=text)
+
+    def validate(self, value: str) -> None:
+        # As an id, `all` would let anyone mention a whole group.
+        if value and (not FEISHU_ID.fullmatch(value) or value.lower() == "all"):
+            raise ValidationError(_("Give an open id (ou_…) or a user id. Feishu cannot mention an e-mail address."))
+
+
+class ProfileForm(forms.Form):
+    feishu_id = FeishuIdField()
+
+    def save(self, user: User) -> None:
+        given = self.cleaned_data
+        Profile.objects.update_or_create(user=user, defaults=given, create_defaults=given | {"role": role_of(user)})
+
+
+class UserForm(forms.ModelForm):
+    role = forms.ChoiceField(
+        label=_("Role"),
+        choices=list(ROLES.items()),
+        help_text=_("A viewer controls their own runs, an operator every run and the rules, an admin everything."),
+    )
+    feishu_id = FeishuIdField()
+    new_password = forms.CharField(
+        label=_("Password"), strip=False, widget=forms.PasswordInput({"autocomplete": "new-password"})
+    )
+    field_order = ["username", "new_password", "role", "feishu_id", "is_active"]
+
+    class Meta:
+        model = User
+        fields = ["username", "is_active"]
+        labels = {"is_active": _("May log in and use their tokens")}
+        help_texts = {"username": _("Runs whose owner has this name are theirs."), "is_active": ""}
+
+    def __init__(self, data: Any, user: User | None, editor: User) -> None:
+        super().__init__(data, instance=user)
+        if user is None:
+            del self.fields["is_active"]
+            return
+        self.initial.update(role=role_of(user), feishu_id=user.profile.feishu_id if hasattr(user, "profile") else "")
+        self.fields["new_password"].required = False
+        self.fields["new_password"].help_text = _("Leave empty to keep the present one.")
+        # Runs name their owner, so a new name would lose them. And the last admin must not lock everyone out.
+        for name in ("username", "role", "is_active") if user == editor else ("username",):
+            self.fields[name].disabled = True
+
+    def clean_new_password(self) -> str:
+        if password := self.cleaned_data["new_password"]:
+            password_validation.validate_password(password)
+        return password
+
+    @transaction.atomic
+    def save(self, commit: bool = True) -> User:
+        given = self.cleaned_data
+        if given["new_password"]:
+            self.instance.set_password(given["new_password"])
+        user = super().save()
+        Profile.objects.update_or_create(user=user, defaults={"role": given["role"], "feishu_id": given["feishu_id"]})
+        return user
+
+
+class TokenForm(forms.Form):
+    name = NameField(label=_("Name"), help_text=_("To tell it from your others."))
+    scope = forms.ChoiceField(label=_("Scope"), choices=list(SCOPES.items()))
+    cluster = NameField(label=_("Only for the cluster"), required=False, help_text=_("Empty: any cluster."))
+    shared = forms.BooleanField(
+        label=_("Belongs to nobody"), required=False, help_text=_("Otherwise the runs that it starts are yours.")
+    )
+
+    def __init__(self, data: Any, actor: Actor) -> None:
+        super().__init__(data)
+        if not actor.is_admin:
+            del self.fields["shared"]

@@ -1,0 +1,70 @@
+"""A form for any rule, made from the parameters that its type declares."""
+
+from typing import Any
+
+from django import forms
+from django.core.exceptions import ValidationError
+from django.utils.translation import gettext as _
+
+from alerts.engine.layers import BadRules, save_rules
+from alerts.rules.params import Param
+from alerts.rules.registry import PARAMS
+from dashboard import rule_words, words
+from heartbeat.models import Cluster, Run
+
+
+def _right_answer(param: Param) -> str:
+    least = {"least": words.number(param.least)}
+    if param.kind == "duration":
+        return _("Give a duration such as 90s, 10m, 3.5h or 2d.")
+    if param.kind == "duration_or_auto":
+        return _("Give auto, or a duration above zero such as 90s, 10m or 3.5h.")
+    if param.kind == "count":
+        return _("Give a whole number of at least %(least)s.") % least
+    if param.kind == "number":
+        return _("Give a number of at least %(least)s.") % least if param.least > -1e300 else _("Give a number.")
+    return _("Use at most 256 characters, and no control characters.")
+
+
+class RuleForm(forms.Form):
+    """An empty field sets nothing, so the value from the scope below stays in force."""
+
+    def __init__(self, data: Any, name: str, kind: str, own: dict[str, Any], below: dict[str, Any]) -> None:
+        self.name, self.kind, self.params = name, kind, PARAMS[kind]
+        initial = {key: rule_words.shown(self.params.get(key), value) for key, value in own.items()}
+        super().__init__(data, initial=initial)
+        for key, param in self.params.items():
+            inherited = rule_words.shown(param, below.get(key, param.default))
+            options: dict[str, Any] = {
+                "label": key,
+                "required": False,
+                "help_text": rule_words.about_param(kind, param),
+            }
+            if key == "enabled":  # naming a rule turns it on, so there is nothing to inherit
+                self.fields[key] = forms.ChoiceField(choices=[("true", _("On")), ("false", _("Off"))], **options)
+            elif param.choices:
+                unset = _("not set here (%(value)s)") % {"value": inherited} if inherited else words.DASH
+                self.fields[key] = forms.ChoiceField(choices=[("", unset), *((c, c) for c in param.choices)], **options)
+            else:
+                self.fields[key] = forms.CharField(widget=forms.TextInput({"placeholder": inherited}), **options)
+
+    def clean(self) -> dict[str, Any]:
+        given = {key: value for key, value in self.cleaned_data.items() if value != ""}
+        if given.pop("enabled", "true") == "false":
+            given["enabled"] = False
+        for key, value in given.items():
+            try:
+                self.params[key].parse(value)
+            except ValueError:
+                self.add_error(key, ValidationError(_right_answer(self.params[key])))
+        return given
+
+    def save(self, cluster: Cluster | None, run: Run | None) -> bool:
+        typed = {} if self.name == self.kind else {"type": self.kind}
+        try:
+            save_rules({self.name: typed | self.cleaned_data}, cluster, run)
+        except BadRules as error:
+            for field, reason in error.mistakes:
+                key = field.removeprefix(f"rules.{self.name}.")
+                self.add_error(*((key, reason) if key in self.fields else (None, f"{self.name}: {reason}")))
+        return not self.errors

@@ -1,0 +1,95 @@
+"""A cluster's hosts and GPUs, as far as the jobs on them have reported."""
+
+from dataclasses import dataclass, field
+
+from django.db.models import F, Q, Window
+from django.db.models.functions import RowNumber
+
+from heartbeat.models import Cluster, DeviceSummary, Sender
+
+FRESH_SECONDS = 120
+REMEMBERED_SECONDS = 7 * 86_400
+BUSY_PERCENT = 5
+GIB = 2**30
+STATES = ("busy", "idle", "unreported")
+
+
+@dataclass
+class Gpu:
+    name: str
+    seen: float
+    state: str = "unreported"
+    percent: float | None = None
+    free: float | None = None  # GiB
+    total: float | None = None
+    watts: float | None = None
+    celsius: float | None = None
+    runs: dict[int, str] = field(default_factory=dict)
+
+    @property
+    def used_percent(self) -> int:
+        return round(100 * (1 - self.free / self.total)) if self.free is not None and self.total else 0
+
+
+@dataclass
+class Host:
+    name: str
+    gpus: dict[str, Gpu] = field(default_factory=dict)
+    cpu_percent: float | None = None
+    memory_percent: float | None = None
+    runs: dict[int, str] = field(default_factory=dict)
+
+
+def hosts_of(cluster: Cluster, now: float) -> list[Host]:
+    reports = DeviceSummary.objects.filter(run__cluster=cluster, seen__gt=now - REMEMBERED_SECONDS)
+    newest_first = Window(RowNumber(), partition_by=[F("host"), F("device")], order_by="-seen")
+    reports = reports.annotate(age=newest_first, run_name=F("run__name"), ended=F("attempt__status"))
+    hosts: dict[str, Host] = {}
+    for report in reports.filter(Q(age=1) | Q(seen__gt=now - FRESH_SECONDS)).order_by("seen"):
+        host = hosts.setdefault(report.host, Host(report.host))
+        # What a job saw says nothing of the device once that job has gone.
+        current = report.seen > now - FRESH_SECONDS and not report.ended
+        if not report.device.startswith("cpu"):
+            gpu = host.gpus.setdefault(report.device, Gpu(report.device, report.seen))
+            gpu.seen = report.seen
+            if current:
+                _update(gpu, report)
+                gpu.runs[report.run_id] = report.run_name
+        elif current:
+            host.cpu_percent, host.memory_percent = report.cpu_percent, report.cpu_vm_percent
+    speaking = Sender.objects.filter(run__cluster=cluster, run__state__in=["running", "stalled"], status="")
+    for name, run_id, run_name in speaking.exclude(host="").values_list("host", "run", "run__name").distinct():
+        hosts.setdefault(name, Host(name)).runs[run_id] = run_name
+    for host in hosts.values():
+        host.gpus = dict(sorted(host.gpus.items(), key=lambda item: _natural(item[0])))
+    return sorted((host for host in hosts.values() if host.gpus or host.runs), key=lambda host: _natural(host.name))
+
+
+def _update(gpu: Gpu, report: DeviceSummary) -> None:
+    used, total = report.gpu_memory_used_bytes, report.gpu_memory_total_bytes
+    gpu.percent, gpu.watts, gpu.celsius = report.gpu_percent, report.gpu_power_watts, report.gpu_temperature_celsius
+    if used is not None and total:
+        gpu.free, gpu.total = max(0, total - used) / GIB, total / GIB
+    if gpu.percent is not None:
+        gpu.state = "busy" if gpu.percent >= BUSY_PERCENT else "idle"
+    elif used is not None:  # a partitioned GPU has no figure for its use
+        gpu.state = "busy" if used > GIB else "idle"
+
+
+def _natural(name: str) -> tuple[str, int, str]:
+    """node-9 before node-10."""
+    stem = name.rstrip("0123456789")
+    return stem, len(name), name
+
+
+def narrow(hosts: list[Host], text: str, state: str, free: float | None) -> list[Host]:
+    hosts = [h for h in hosts if any(text.lower() in name.lower() for name in [h.name, *h.runs.values()])]
+    if not state and free is None:
+        return hosts
+    for host in hosts:
+        host.gpus = {
+            name: gpu
+            for name, gpu in host.gpus.items()
+            if state in ("", gpu.state) and (free is None or (gpu.free is not None and gpu.free >= free))
+        }
+    return [host for host in hosts if host.gpus]

@@ -1,0 +1,119 @@
+"""What every page shares: the login, refusals, and reading the address."""
+
+import time
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar
+
+from django.contrib.auth.models import User
+from django.contrib.auth.views import redirect_to_login
+from django.core.exceptions import PermissionDenied
+from django.db.models import Model, QuerySet
+from django.http import Http404, HttpRequest, HttpResponse, HttpResponseBase, HttpResponseRedirect, QueryDict
+from django.shortcuts import render
+from django.utils.http import url_has_allowed_host_and_scheme
+from django.utils.translation import gettext as _
+from django.views.decorators.cache import never_cache
+from django.views.decorators.http import require_http_methods
+
+from heartbeat import limits
+from heartbeat.access import Actor, actor_for_user
+from heartbeat.models import Run
+
+
+class Request(HttpRequest):
+    user: User
+    actor: Actor
+    now: float
+
+
+View = Callable[..., HttpResponseBase]
+Row = TypeVar("Row", bound=Model)
+
+
+def page(*methods: str) -> Callable[[View], View]:
+    """A view for people who are logged in. It takes GET, unless other methods are named."""
+
+    def decorate(view: View) -> View:
+        @wraps(view)
+        def guarded(request: Request, **arguments: Any) -> HttpResponseBase:
+            if not request.user.is_authenticated:
+                # A script would follow a redirect, and put the login form in the middle of its page.
+                if "HX-Request" in request.headers or request.headers.get("Accept") == "application/json":
+                    return HttpResponse(status=401)
+                return redirect_to_login(request.get_full_path() if request.method != "POST" else "/")
+            request.actor, request.now = actor_for_user(request.user), time.time()
+            try:
+                return view(request, **arguments)
+            except PermissionDenied as error:
+                return _problem(request, 403, _("You may not do this"), str(error))
+            except Http404 as error:
+                return _problem(request, 404, _("Not found"), str(error))
+
+        allowed = methods or ("GET",)
+        return never_cache(require_http_methods([*allowed, "HEAD"] if "GET" in allowed else list(allowed))(guarded))
+
+    return decorate
+
+
+def _problem(request: HttpRequest, status: int, title: str, detail: str) -> HttpResponse:
+    return render(request, "dashboard/problem.html", {"title": title, "detail": detail}, status=status)
+
+
+def show(request: HttpRequest, template: str, **context: Any) -> HttpResponse:
+    return render(request, f"dashboard/{template}.html", context)
+
+
+def back(request: HttpRequest, otherwise: str) -> HttpResponse:
+    """Return to the page that a form was on."""
+    wanted = request.POST.get("next") or request.GET.get("next", "")
+    safe = wanted.startswith("/") and wanted.isprintable() and url_has_allowed_host_and_scheme(wanted, None)
+    return HttpResponseRedirect(wanted if safe else otherwise)
+
+
+def storable(text: str) -> str:
+    """Postgres refuses NUL even in a query."""
+    return text.replace("\0", "")
+
+
+def asked(request: HttpRequest, key: str) -> str:
+    return storable(request.GET.get(key, ""))[: limits.NAME_CHARACTERS]
+
+
+def whole(text: str | None, highest: int = limits.STEP) -> int | None:
+    """A number from an address, which anyone may have mistyped: None if it is not one."""
+    return min(int(text), highest) if text and text.isascii() and text.isdigit() and len(text) < 40 else None
+
+
+def wholes(texts: list[str]) -> list[int]:
+    return list(dict.fromkeys(number for text in texts if (number := whole(text)) is not None))
+
+
+def find_run(request: Request, run_id: int) -> Run:
+    run = request.actor.runs().select_related("cluster", "attempt", "summary").filter(pk=run_id).first()
+    if run is None:
+        raise Http404(_("There is no such run. It may have been deleted."))
+    return run
+
+
+def require(allowed: bool, reason: str) -> None:
+    if not allowed:
+        raise PermissionDenied(reason)
+
+
+def require_control(request: Request, run: Run) -> None:
+    require(request.actor.may_control(run), _("Only the run's owner or an operator may do this."))
+
+
+def require_admin(request: Request) -> None:
+    require(request.actor.is_admin, _("Only an admin may do this."))
+
+
+def posted(request: HttpRequest) -> QueryDict | None:
+    return request.POST if request.method == "POST" else None
+
+
+def found(rows: QuerySet[Row], key: int) -> Row:
+    if (row := rows.filter(pk=key).first()) is None:
+        raise Http404(_("It may have been deleted."))
+    return row

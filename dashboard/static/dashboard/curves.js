@@ -1,0 +1,178 @@
+// Lines and stacks as Plotly figures.
+
+import { baseLayout, clipped, colourOf, faded, text, wrapped } from "./plots.js";
+
+const BAND_BUCKETS = 250;
+const MOST_STRETCHES = 100;
+// So few points are drawn as dots too, and are not smoothed.
+const SPARSE = 40;
+
+// Non-finite values arrive as strings.
+const finite = (value) => typeof value === "number";
+
+// An exponential moving average, corrected so that it does not start from zero.
+function smoothed(values, weight) {
+  let [sum, total] = [0, 0];
+  return values.map((value) => {
+    if (value === null) return null;
+    [sum, total] = [sum * weight + value, total * weight + 1];
+    return sum / total;
+  });
+}
+
+// The outline of the lowest and highest raw values, each at its own place so that a spike stays where it was.
+function band(xs, ys) {
+  const size = Math.max(3, Math.ceil(ys.length / BAND_BUCKETS));
+  const [lows, highs] = [[], []];
+  for (let start = 0; start < ys.length; start += size) {
+    const places = ys.slice(start, start + size).flatMap((y, offset) => (y === null ? [] : [start + offset]));
+    if (!places.length) continue;
+    lows.push(places.reduce((a, b) => (ys[b] < ys[a] ? b : a)));
+    highs.push(places.reduce((a, b) => (ys[b] > ys[a] ? b : a)));
+  }
+  const outline = [...highs, ...lows.reverse()];
+  return { x: outline.map((place) => xs[place]), y: outline.map((place) => ys[place]) };
+}
+
+// Where a point lies along the axis: its step, its time, or in a comparison the minutes since its run began.
+export function position(line, place, byTime) {
+  if (!byTime) return line.step[place];
+  return line.origin === undefined ? line.time[place] * 1000 : (line.time[place] - line.origin) / 60;
+}
+
+function lineTraces(line, chart, view, look, words, byTime, log) {
+  const x = line.step.map((_, place) => position(line, place, byTime));
+  const y = line.value.map((value) => (finite(value) && !(log && value <= 0) ? value : null));
+  const colour = colourOf(look, line.colour);
+  const name = clipped(line.label) + (line.old ? ` (${text(words.attempt)} ${line.attempt})` : "");
+  const sparse = line.count <= (chart.by_time ? 2 : SPARSE);
+  const trace = {
+    type: "scatter", x, y, name, legendgroup: `${line.colour}`, showlegend: !line.old, opacity: line.old ? 0.55 : 1,
+    mode: sparse && !line.stacked ? "lines+markers" : "lines",
+    marker: { size: 5 },
+    line: { color: colour, width: 1.5, dash: line.colour < 0 || line.colour >= look.palette.length ? "dot" : "solid", simplify: false },
+    hovertemplate: `%{y:.5~g} ${chart.unit}`,
+  };
+  if (line.stacked) return [{ ...trace, stackgroup: "stages", fillcolor: faded(colour, 0.6), line: { color: colour, width: 0.5 } }];
+  const traces = [trace];
+  if (view.smooth && !sparse && chart.kind === "lines") {
+    const outline = { fill: "toself", fillcolor: faded(colour, 0.16), line: { color: faded(colour, 0.55), width: 0.9, simplify: false } };
+    traces.unshift({ ...trace, ...band(x, y), ...outline, mode: "lines", showlegend: false, hoverinfo: "skip", hovertemplate: "" });
+    Object.assign(trace, { y: smoothed(y, view.smooth), customdata: y, hovertemplate: `%{y:.5~g} (%{customdata:.5~g}) ${chart.unit}` });
+  }
+  return traces;
+}
+
+// Marks sit on an axis of their own, along the top, so that they never change the scale or pass for a value.
+function markTrace(points, symbol, colour, name) {
+  return {
+    type: "scatter", mode: "markers", yaxis: "y2", name, showlegend: false, cliponaxis: false,
+    x: points.map((point) => point.x), y: points.map(() => 1), text: points.map((point) => wrapped(point.text)),
+    marker: { symbol, size: 9, color: colour }, hovertemplate: "%{text}<extra></extra>",
+  };
+}
+
+// Each unbroken stretch of non-finite values, as one mark at its start and a shade over its length.
+function nonFinite(chart, byTime) {
+  const stretches = chart.lines.flatMap((line) => {
+    const own = [];
+    line.value.forEach((value, place) => {
+      if (finite(value)) return;
+      const x = position(line, place, byTime);
+      if (place && !finite(line.value[place - 1])) own.at(-1).until = x;
+      else own.push({ x, until: x, text: `${line.label}: ${value}` });
+    });
+    return own;
+  });
+  const stride = Math.ceil(stretches.length / MOST_STRETCHES);
+  return stretches.filter((_, number) => number % stride === 0);
+}
+
+// On a time axis a mark goes where its step is on the curve: the job's clock need not agree with the server's.
+function placed(mark, chart, byTime) {
+  if (!byTime) return mark.step;
+  const own = chart.lines.filter((line) => (!mark.attempt || !line.attempt || line.attempt === mark.attempt) && (!mark.name || line.name === mark.name));
+  const line = own.findLast((one) => one.step[0] <= mark.step && mark.step <= one.step.at(-1));
+  return line ? position(line, line.step.findIndex((step) => step >= mark.step), true) : null;
+}
+
+function addMarks(data, layout, chart, marks, view, look, byTime) {
+  const styles = {
+    critical: ["diamond", look.bad], warning: ["triangle-up", look.warn], info: ["circle", look.accent],
+    restart: ["triangle-right", look.muted], focus: ["circle-open", look.accent],
+  };
+  const within = (mark) => mark.step >= (view.from ?? 0) && mark.step <= (view.to ?? Infinity);
+  const shown = marks.filter(within).map((mark) => ({ ...mark, x: placed(mark, chart, byTime) })).filter((mark) => mark.x !== null);
+  for (const [kind, [symbol, color]] of Object.entries(styles)) {
+    const own = shown.filter((mark) => mark.kind === kind);
+    if (own.length) data.push(markTrace(own, symbol, color, kind));
+    for (const { x } of own) {
+      layout.shapes.push({ type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, layer: "below", opacity: 0.6, line: { color, width: 1, dash: "dot" } });
+    }
+  }
+  const best = shown.find((mark) => mark.kind === "best" && chart.lines.some((line) => line.name === mark.name));
+  if (best) {
+    const marker = { symbol: "star", size: 13, color: look.good, line: { color: look.card, width: 1 } };
+    data.push({ ...markTrace([best], "star", look.good, "best"), yaxis: "y", y: [best.value], marker });
+  }
+}
+
+export function curves(chart, marks, view, look, words) {
+  const byTime = chart.by_time || view.x === "time";
+  const relative = chart.lines.some((line) => line.origin !== undefined);
+  const log = view.log && chart.kind === "lines" && !chart.by_time;
+  const data = chart.lines.flatMap((line) => lineTraces(line, chart, view, look, words, byTime, log));
+  const layout = { ...baseLayout(look), shapes: [], hovermode: "x unified", hoverdistance: 12, dragmode: "zoom" };
+  // On a phone, a finger on a chart has to scroll the page.
+  if (matchMedia("(pointer: coarse)").matches) layout.dragmode = false;
+  layout.showlegend = chart.lines.length > 0 && (relative || chart.lines.some((line) => line.label !== chart.title));
+  layout.legend.uirevision = "kept";
+  layout.yaxis2 = { overlaying: "y", range: [0, 1], visible: false, fixedrange: true };
+  Object.assign(layout.yaxis, { type: log ? "log" : "linear", exponentformat: "SI", minexponent: 4, nticks: 6 });
+  if (log) Object.assign(layout.yaxis, { tickformat: ".6~g", nticks: 5 });
+  else if (chart.lines.every((line) => line.value.every((value) => !finite(value) || Math.abs(value) < 0.01))) layout.yaxis.exponentformat = "e";
+  // Around a constant, such as a learning rate of 3e-4, Plotly would show -1 to 1.
+  const levels = new Set(chart.lines.flatMap((line) => line.value.filter(finite)));
+  const [level] = levels;
+  if (levels.size === 1 && level > 0 && !log) layout.yaxis.range = [0, 2 * level];
+  if (chart.unit) layout.yaxis.ticksuffix = chart.unit === "%" ? "%" : ` ${chart.unit}`;
+  if (chart.unit === "%") layout.yaxis.range = [0, 104];
+  if (!log && (chart.unit === "GiB" || chart.unit === "W" || chart.id === "throughput")) layout.yaxis.rangemode = "tozero";
+
+  Object.assign(layout.xaxis, { type: byTime && !relative ? "date" : "linear", nticks: 7, tickangle: 0, spikecolor: look.edge, spikethickness: 1, spikedash: "solid" });
+  if (!byTime) layout.xaxis.hoverformat = ",d";
+  else if (relative) layout.xaxis.ticksuffix = ` ${words.minutes}`;
+  else {
+    const stops = [[[null, 1000], "%H:%M:%S.%L"], [[1000, 59999], "%H:%M:%S"], [[59999, 2e7], "%H:%M"], [[2e7, 8.6e7], "%m-%d %H:%M"], [[8.6e7, null], "%Y-%m-%d"]];
+    Object.assign(layout.xaxis, { nticks: 6, hoverformat: "%Y-%m-%d %H:%M:%S", tickformatstops: stops.map(([dtickrange, value]) => ({ dtickrange, value })) });
+  }
+
+  const broken = nonFinite(chart, byTime);
+  if (broken.length) data.push({ ...markTrace(broken, "x", look.bad, "NaN"), y: broken.map(() => 0.92) });
+  for (const { x, until } of broken.filter((stretch) => stretch.until > stretch.x)) {
+    const label = broken.length < 4 ? { text: "NaN", textposition: "middle center", font: { size: 11, color: look.bad } } : {};
+    layout.shapes.push({ type: "rect", x0: x, x1: until, yref: "paper", y0: 0, y1: 1, layer: "below", fillcolor: faded(look.bad, 0.1), line: { width: 0 }, label });
+  }
+  if (chart.marked) addMarks(data, layout, chart, marks, view, look, byTime);
+
+  // Set outright, since marks would otherwise pad each chart differently and the linked axes would not line up.
+  const xs = data.flatMap((trace) => trace.x);
+  let range = xs.length ? [xs.reduce((a, b) => Math.min(a, b)), xs.reduce((a, b) => Math.max(a, b))] : null;
+  if (byTime && view.times) range = [...view.times];
+  if (!byTime && range) range = [view.from ?? range[0], view.to ?? range[1]];
+  if (range && range[0] < range[1]) layout.xaxis.range = range;
+  // There is no step 1.5.
+  if (!byTime && range && Math.abs(range[1] - range[0]) < layout.xaxis.nticks) Object.assign(layout.xaxis, { dtick: 1, tickformat: ",d" });
+  if (layout.xaxis.type === "date") {
+    // Plotly shows a Date in the viewer's zone.
+    const date = (ms) => new Date(ms);
+    for (const trace of data) trace.x = trace.x.map(date);
+    for (const shape of layout.shapes) [shape.x0, shape.x1] = [date(shape.x0), date(shape.x1)];
+    layout.xaxis.range &&= layout.xaxis.range.map(date);
+  }
+  if (!chart.lines.length) {
+    layout.annotations = [{ text: text(words.empty), showarrow: false, xref: "paper", yref: "paper", font: { size: 13, color: look.muted } }];
+    layout.xaxis.visible = layout.yaxis.visible = false;
+  }
+  return { data, layout };
+}

@@ -1,0 +1,49 @@
+// Colours, escaping and the layout that all charts share.
+
+const LIGHT = ["#3b5bdb", "#e8710a", "#0c9a72", "#c2399b", "#1498c4", "#a88400", "#7c4ddb", "#d6404b", "#5c940d", "#6b7688"];
+const DARK = ["#7f9bff", "#ffa04d", "#3ecf9f", "#f07bcf", "#4cc7ee", "#e3c341", "#b293ff", "#ff7f86", "#9bd44c", "#a3adbf"];
+export const CONFIG = { displayModeBar: false, responsive: false, doubleClick: false, showTips: false };
+
+export function theme() {
+  const style = getComputedStyle(document.body);
+  const names = ["card", "grid", "line", "edge", "text", "muted", "bad", "warn", "good", "accent"];
+  const colours = Object.fromEntries(names.map((name) => [name, style.getPropertyValue(`--${name}`).trim()]));
+  return { ...colours, font: style.fontFamily, palette: style.colorScheme === "dark" ? DARK : LIGHT };
+}
+
+export const colourOf = (look, number) => (number < 0 ? look.muted : look.palette[number % look.palette.length]);
+export const faded = (hex, alpha) => `rgba(${[1, 3, 5].map((at) => parseInt(hex.slice(at, at + 2), 16))},${alpha})`;
+
+// Plotly reads its own dialect of HTML, links included, in names, ticks and hover labels.
+export const text = (value) => String(value).replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+
+export function clipped(value, most = 40) {
+  const letters = [...String(value)];
+  return text(letters.length > most ? `${letters.slice(0, most / 2).join("")}…${letters.slice(1 - most / 2).join("")}` : value);
+}
+
+export const wrapped = (value) => (String(value).slice(0, 400).match(/.{1,56}(?:\s|$)|.{1,36}/gu) ?? []).map(text).join("<br>");
+
+export function baseLayout(look) {
+  const axis = { gridcolor: look.grid, linecolor: look.line, zeroline: false, automargin: true, tickfont: { color: look.muted } };
+  return {
+    paper_bgcolor: "rgba(0,0,0,0)",
+    plot_bgcolor: "rgba(0,0,0,0)",
+    font: { family: look.font, size: 11, color: look.text },
+    margin: { l: 52, r: 18, t: 8, b: 28 },
+    hoverlabel: { bgcolor: look.card, bordercolor: look.edge, font: { family: look.font, size: 12, color: look.text }, namelength: -1, align: "left" },
+    legend: { orientation: "h", x: 0, y: 0, yref: "container", yanchor: "bottom", itemwidth: 30, maxheight: 0.3, traceorder: "normal", font: { color: look.muted } },
+    xaxis: { ...axis, showline: true },
+    yaxis: { ...axis, fixedrange: true, ticklabelstandoff: 4 },
+    showlegend: false,
+  };
+}
+
+// Keeps a drawn chart as large as its box.
+export const sizes = new ResizeObserver((entries) => {
+  for (const { target, contentRect } of entries) {
+    const drawn = target._fullLayout;
+    const differs = drawn && Math.abs(drawn.width - contentRect.width) + Math.abs(drawn.height - contentRect.height) > 2;
+    if (differs && target.isConnected && contentRect.width) Plotly.Plots.resize(target);
+  }
+});

@@ -1,0 +1,91 @@
+"""Runs side by side: the config values in which they differ, with their losses."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from dashboard import words
+from heartbeat.models import Run
+
+MOST_COLUMNS = 40
+CONFIG = "config."
+
+
+def flatten(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in config.items():
+        if isinstance(value, dict) and value:
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def literal(value: Any) -> str:
+    """As its owner would write it."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, sort_keys=True)
+
+
+@dataclass
+class Entry:
+    run: Run
+    place: int  # in the list as it was given, which is its colour on a chart
+    config: dict[str, Any]
+    cells: list[str]
+
+
+@dataclass
+class Table:
+    columns: list[tuple[str, str]]  # each one's key for sorting, and its name
+    hidden: int  # further columns that differ
+    entries: list[Entry]
+    sort: str
+    has_eval: bool
+
+
+def _figure(run: Run, name: str) -> float | None:
+    return getattr(run.summary, name) if hasattr(run, "summary") else None
+
+
+def _value(entry: Entry, key: str) -> Any:
+    run = entry.run
+    if key.startswith(CONFIG):
+        return entry.config.get(key.removeprefix(CONFIG))
+    return {
+        "name": run.name.lower(),
+        "state": list(words.STATES).index(run.state),
+        "step": run.attempt and run.attempt.step,
+        "best": _figure(run, "best_loss"),
+        "last": _figure(run, "last_loss"),
+        "eval": _figure(run, "best_eval"),
+    }.get(key)
+
+
+def _order(value: Any) -> tuple[int, float, str]:
+    """Numbers by size, even where YAML has made a string of `1e-4`; then everything else as text."""
+    try:
+        if math.isfinite(number := float(value)):
+            return 0, number, ""
+    except (TypeError, ValueError, OverflowError):
+        pass
+    return 1, 0, literal(value)
+
+
+def tabulate(runs: list[Run], sort: str) -> Table:
+    configs = [dict(flatten(run.config)) for run in runs]
+    # A run with no config at all, such as one that is only expected, would make every key differ.
+    given = [config for config in configs if config]
+    keys = sorted({key for config in given for key in config})
+    differing = [key for key in keys if len({literal(own[key]) if key in own else None for own in given}) > 1]
+    shown = differing[:MOST_COLUMNS]
+    entries = [
+        Entry(run, place, config, [literal(config[key]) if key in config else words.DASH for key in shown])
+        for place, (run, config) in enumerate(zip(runs, configs, strict=True))
+    ]
+    # Runs with no value go last, whichever way the rest are sorted.
+    key = sort.removeprefix("-")
+    known = [entry for entry in entries if _value(entry, key) is not None]
+    known.sort(key=lambda entry: _order(_value(entry, key)), reverse=sort.startswith("-"))
+    entries = known + [entry for entry in entries if _value(entry, key) is None]
+    has_eval = any(_figure(run, "best_eval") is not None for run in runs)
+    return Table([(CONFIG + key, key) for key in shown], len(differing) - len(shown), entries, sort, has_eval)

@@ -1,0 +1,165 @@
+import math
+from datetime import UTC, datetime
+from typing import Any
+from urllib.parse import urlencode
+
+from django import template
+from django.utils.html import format_html, format_html_join
+from django.utils.translation import gettext as _
+
+from alerts.models import Alert
+from dashboard import words
+from dashboard.forms.fields import joined
+from heartbeat.access import Actor
+from heartbeat.models import Run, RunSummary
+from heartbeat.summary import Sparkline
+
+register = template.Library()
+SPARK_WIDTH, SPARK_HEIGHT = 96, 24
+
+
+@register.filter
+def duration(seconds: Any) -> str:
+    return words.duration(None if seconds == "" else seconds)
+
+
+@register.filter
+def number(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key} {number(part)}" for key, part in value.items())
+    return words.number(value) if value is None or isinstance(value, int | float) else str(value) or words.DASH
+
+
+@register.filter
+def speed(value: Any) -> str:
+    return words.speed(value or None)
+
+
+@register.filter
+def percent(share: float | None) -> str:
+    return words.DASH if share is None or isinstance(share, str) else f"{share:.1%}"
+
+
+@register.filter
+def said(text: Any) -> str:
+    return words.said(text) if text else ""
+
+
+@register.filter
+def listed(value: Any) -> str:
+    return joined(value)
+
+
+@register.filter
+def race_time(seconds: float | None) -> str:
+    """MLPerf counts in minutes, and places are won by fractions of a second."""
+    return words.DASH if seconds is None or isinstance(seconds, str) else _("%(n)s min") % {"n": f"{seconds / 60:,.3f}"}
+
+
+@register.filter
+def evidence(alert: Alert) -> str:
+    return (words.in_chinese() and alert.summary_zh) or alert.summary
+
+
+@register.filter
+def last_loss(summary: RunSummary | None) -> str:
+    if not summary or summary.last_step is None:
+        return words.DASH
+    return "NaN" if summary.last_loss is None else words.number(summary.last_loss)
+
+
+@register.simple_tag
+def icon(name: str) -> str:
+    return format_html('<svg class="icon" aria-hidden="true"><use href="#i-{}"/></svg>', name)
+
+
+@register.simple_tag
+def badge(kind: str, count: int | None = None) -> str:
+    """A shape and a word as well as a colour."""
+    kind, label = words.BORROWING.get(kind) or (kind, words.BADGES.get(kind, kind))
+    text = label if count is None else f"{count:,} {str(label).lower()}"
+    return format_html('<span class="badge {}">{}{}</span>', kind, icon(kind), text)
+
+
+def _iso(moment: float) -> str:
+    return datetime.fromtimestamp(min(max(moment, 0), 253e9), UTC).isoformat(timespec="seconds")
+
+
+@register.filter
+def when(moment: float | None) -> str:
+    """The page's script writes this again in the viewer's time zone."""
+    if not moment:
+        return words.DASH
+    return format_html(
+        '<time datetime="{}" data-local>{} UTC</time>', _iso(moment), _iso(moment)[:19].replace("T", " ")
+    )
+
+
+@register.simple_tag(takes_context=True)
+def ago(context: template.Context, moment: float | None) -> str:
+    if not moment:
+        return words.DASH
+    text = _("%(time)s ago") % {"time": words.duration(context["request"].now - moment)}
+    return format_html('<time datetime="{}">{}</time>', _iso(moment), text)
+
+
+@register.simple_tag
+def link(path: str, **query: Any) -> str:
+    return f"{path}?{urlencode(query)}"
+
+
+@register.simple_tag(takes_context=True)
+def sorter(context: template.Context, key: str, label: str, style: str = "") -> str:
+    """A column's heading, which sorts by it, or the other way round if it already does."""
+    query, current = context["request"].GET.copy(), context["sort"]
+    query["sort"] = f"-{key}" if current == key else key
+    query.pop("page", None)
+    order = {key: "ascending", f"-{key}": "descending"}.get(current, "none")
+    heading = '<th scope="col" class="{}" aria-sort="{}"><a href="?{}">{}</a></th>'
+    return format_html(heading, style, order, query.urlencode(), label)
+
+
+@register.simple_tag
+def sparkline(summary: RunSummary | None) -> str:
+    peaks = sorted(Sparkline.load(summary.sparkline).peaks.items()) if summary else []
+    if len(peaks) < 2:
+        return format_html('<span class="{}"></span>', "spark")
+    # Halved, so that the difference of two huge losses is still finite.
+    finite = [value / 2 for _span, value in peaks if math.isfinite(value)] or [0.0]
+    low, height = min(finite), max(finite) - min(finite)
+    line, broken = [], []
+    for span, value in peaks:
+        x = 3 + (SPARK_WIDTH - 6) * (span - peaks[0][0]) / (peaks[-1][0] - peaks[0][0])
+        if math.isfinite(value):
+            level = (value / 2 - low) / height if height else 0.5
+            line.append(f"{x:.1f},{SPARK_HEIGHT - 2 - (SPARK_HEIGHT - 4) * level:.1f}")
+        else:
+            broken.append((f"{x - 2.5:.1f}",))
+    crosses = format_html_join("", '<path d="M{} 3l5 5m0-5l-5 5"/>', broken[:1] + broken[1:][-1:])
+    drawing = '<svg class="spark" viewBox="0 0 {} {}" aria-hidden="true"><polyline points="{}"/>{}</svg>'
+    return format_html(drawing, SPARK_WIDTH, SPARK_HEIGHT, " ".join(line), crosses)
+
+
+@register.simple_tag
+def meter(value: float | None) -> str:
+    if value is None or isinstance(value, str):
+        return words.DASH
+    return format_html('<span class="meter"><i style="width:{}%"></i></span>{}%', min(round(value), 100), round(value))
+
+
+@register.filter
+def controls(actor: Actor, run: Run) -> bool:
+    return actor.may_control(run)
+
+
+@register.simple_tag(takes_context=True)
+def live(context: template.Context, name: str) -> str:
+    """The attributes of a region that keeps itself fresh. `hx-select-oob` brings others along."""
+    refresh = 'id="{0}" data-live hx-get="{1}" hx-trigger="refresh from:body" hx-select="#{0}" hx-swap="outerHTML"'
+    return format_html(refresh + ' hx-sync="this:drop"', name, context["request"].get_full_path())
+
+
+@register.filter
+def pairs(mapping: dict[str, Any]) -> list[tuple[str, Any]]:
+    """In a template, `.items` would find a key of that name first."""
+    return list(mapping.items())

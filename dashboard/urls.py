@@ -1,0 +1,50 @@
+from django.contrib.auth.views import LogoutView
+from django.urls import path
+from django.views.i18n import set_language
+
+from dashboard.views import alerts, charts, cluster, compare, fleet, login, mlperf, run, run_tabs
+from dashboard.views.settings import notifying, people, rules
+
+urlpatterns = [
+    path("", fleet.overview),
+    path("login", login.login),
+    path("logout", LogoutView.as_view()),
+    path("language", set_language),
+    path("status", fleet.status),
+    path("runs/close", fleet.close_lost),
+    path("runs/metrics", charts.search),
+    path("runs/<int:run_id>", run.charts),
+    path("runs/<int:run_id>/charts", charts.of_run),
+    path("runs/<int:run_id>/stop", run.stop),
+    path("runs/<int:run_id>/stacks", run_tabs.stacks),
+    path("runs/<int:run_id>/goodput", run_tabs.run_goodput),
+    path("runs/<int:run_id>/rules", run_tabs.rules),
+    path("runs/<int:run_id>/config", run_tabs.config),
+    path("runs/<int:run_id>/mlperf", mlperf.panel),
+    path("compare", compare.compare),
+    path("compare/charts", charts.of_comparison),
+    path("experiment", compare.experiment),
+    path("cluster", cluster.devices),
+    path("cluster/goodput", cluster.cluster_goodput),
+    path("mlperf", mlperf.logs),
+    path("alerts", alerts.inbox),
+    path("alerts/<int:alert_id>", alerts.detail),
+    path("alerts/<int:alert_id>/ack", alerts.acknowledge),
+    path("alerts/<int:alert_id>/silence", alerts.silence),
+    path("settings", people.account),
+    path("settings/tokens", people.tokens),
+    path("settings/tokens/<int:token_id>/revoke", people.revoke),
+    path("settings/users", people.users),
+    path("settings/users/<int:user_id>", people.users),
+    path("settings/channels", notifying.channels),
+    path("settings/channels/<int:channel_id>", notifying.channels),
+    path("settings/channels/<int:channel_id>/test", notifying.try_channel),
+    path("settings/channels/<int:channel_id>/delete", notifying.delete_channel),
+    path("settings/routes", notifying.routes),
+    path("settings/routes/<int:route_id>", notifying.routes),
+    path("settings/routes/<int:route_id>/delete", notifying.delete_route),
+    path("settings/silences", notifying.list_silences),
+    path("settings/silences/<int:silence_id>/end", notifying.end_silence),
+    path("settings/rules", rules.listing),
+    path("settings/rules/edit", rules.edit),
+]

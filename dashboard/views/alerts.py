@@ -1,0 +1,148 @@
+from django.contrib import messages
+from django.core.paginator import Paginator
+from django.db.models import Count, Exists, OuterRef, Q, QuerySet
+from django.http import Http404, HttpResponse
+from django.utils.translation import gettext as _
+from django.utils.translation import gettext_lazy
+
+from alerts import incidents, routing, silences
+from alerts.delivery.health import broken_channels
+from alerts.models import Alert, Delivery, Event
+from dashboard import fleet, words
+from dashboard.pages import Request, asked, back, page, require_control, show, whole
+
+ALERTS_A_PAGE = 30
+MOST_EVENTS = 200
+SILENCE_HOURS = (1, 4, 24)
+STATES = {"firing": gettext_lazy("Firing"), "resolved": gettext_lazy("Resolved"), "all": gettext_lazy("All")}
+EVENTS = {
+    "opened": gettext_lazy("Opened"),
+    "changed": gettext_lazy("Changed"),
+    "sent": gettext_lazy("Sent"),
+    "reminded": gettext_lazy("Reminder sent"),
+    "escalated": gettext_lazy("Escalated"),
+    "failed": gettext_lazy("Could not send"),
+    "held": gettext_lazy("Held back"),
+    "unsent": gettext_lazy("Not sent"),
+    "acknowledged": gettext_lazy("Acknowledged"),
+    "silenced": gettext_lazy("Silenced"),
+    "stop_requested": gettext_lazy("Stop requested"),
+    "resolved": gettext_lazy("Resolved"),
+}
+RESOLUTIONS = {
+    "recovered": gettext_lazy("The run recovered."),
+    "restarted": gettext_lazy("The run restarted."),
+    "ended": gettext_lazy("The run ended."),
+    "superseded": gettext_lazy("Another alert took its place."),
+    "disabled": gettext_lazy("The rule was turned off."),
+}
+MESSAGES = {
+    "alert": gettext_lazy("Alert"),
+    "escalation": gettext_lazy("Escalation"),
+    "reminder": gettext_lazy("Reminder"),
+    "recovery": gettext_lazy("Recovery"),
+}
+
+
+def _alerts() -> QuerySet[Alert]:
+    return Alert.objects.select_related("run__cluster").defer("run__config")
+
+
+def _find(alert_id: int) -> Alert:
+    if (alert := _alerts().select_related("attempt").filter(pk=alert_id).first()) is None:
+        raise Http404(_("There is no such alert."))
+    return alert
+
+
+@page()
+def inbox(request: Request) -> HttpResponse:
+    state = request.GET.get("state") if request.GET.get("state") in STATES else "firing"
+    alerts = _alerts().defer("detail")
+    if (run_id := whole(request.GET.get("run"))) is not None:
+        alerts = alerts.filter(run=run_id)
+    if severity := asked(request, "severity"):
+        alerts = alerts.filter(severity=severity)
+    if request.GET.get("mine"):
+        alerts = alerts.filter(run__owner=request.user.username)
+    for word in asked(request, "q").split()[:8]:
+        alerts = alerts.filter(
+            Q(rule__icontains=word) | Q(run__name__icontains=word) | Q(run__cluster__name__icontains=word)
+        )
+    counts = alerts.aggregate(all=Count("pk"), firing=Count("pk", Q(state=Alert.State.FIRING)))
+    counts["resolved"] = counts["all"] - counts["firing"]
+    alerts = alerts.order_by("-id") if state == "all" else alerts.filter(state=state).order_by("-id")
+    if state == "firing":
+        alerts = fleet.most_urgent_first(alerts)
+    first_messages = Delivery.objects.filter(alert=OuterRef("pk"), kind=Delivery.Kind.ALERT)
+    alerts = alerts.annotate(**{name: Exists(first_messages.filter(state=name)) for name in Delivery.State.values})
+    paging = Paginator(alerts, ALERTS_A_PAGE).get_page(request.GET.get("page"))
+    active = silences.active(request.now)
+    return show(
+        request,
+        "alerts",
+        paging=paging,
+        rows=[
+            (alert, _delivery_state(alert, bool(alert.is_firing and silences.covering(active, alert))))
+            for alert in paging
+        ],
+        state=state,
+        states=[(key, label, counts[key]) for key, label in STATES.items()],
+        severities=words.SEVERITIES,
+        of_run=request.actor.runs().filter(pk=run_id or 0).only("name").first(),
+        broken=broken_channels(),
+        no_channel=not routing.all_channels().exists(),
+    )
+
+
+def _delivery_state(alert: Alert, silenced: bool) -> str:
+    """Of the first message: the worst over its channels."""
+    if silenced:
+        return "silenced"
+    found = next((state for state in ("failed", "pending", "sent") if getattr(alert, state)), "dropped")
+    return f"delivery-{found}"
+
+
+def _event_text(event: Event, alert: Alert) -> str:
+    if event.kind == Event.Kind.RESOLVED:
+        return str(RESOLUTIONS.get(event.text, event.text))
+    if event.kind == Event.Kind.UNSENT and not alert.deliveries.exists():
+        return _("There was no channel to send it to.")
+    return (words.in_chinese() and event.text == alert.summary and alert.summary_zh) or event.text
+
+
+@page()
+def detail(request: Request, alert_id: int) -> HttpResponse:
+    alert = _find(alert_id)
+    events = reversed(alert.events.order_by("-id")[:MOST_EVENTS])
+    deliveries = alert.deliveries.select_related("channel").order_by("-id")[:MOST_EVENTS]
+    return show(
+        request,
+        "alert",
+        alert=alert,
+        lasted=(alert.resolved or request.now) - alert.since,
+        resolution=RESOLUTIONS.get(alert.resolution, ""),
+        timeline=[(event, EVENTS.get(event.kind, event.kind), _event_text(event, alert)) for event in events],
+        deliveries=[(one, MESSAGES.get(one.kind, one.kind), f"delivery-{one.state}") for one in reversed(deliveries)],
+        silences=silences.silences_of(alert, request.now) if alert.is_firing else [],
+        hours=SILENCE_HOURS,
+    )
+
+
+@page("POST")
+def acknowledge(request: Request, alert_id: int) -> HttpResponse:
+    alert = _find(alert_id)
+    require_control(request, alert.run)
+    incidents.acknowledge(alert, request.actor.name, request.now)
+    return back(request, f"/alerts/{alert.pk}")
+
+
+@page("POST")
+def silence(request: Request, alert_id: int) -> HttpResponse:
+    alert = _find(alert_id)
+    require_control(request, alert.run)
+    hours = whole(request.POST.get("hours"), max(SILENCE_HOURS)) or SILENCE_HOURS[0]
+    ends = request.now + hours * 3600
+    silences.create_silence(request.actor, request.now, ends=ends, run=alert.run, match={"rule": alert.rule})
+    text = _("Silenced %(rule)s on this run for %(time)s.") % {"rule": alert.rule, "time": words.duration(hours * 3600)}
+    messages.success(request, text)
+    return back(request, f"/alerts/{alert.pk}")

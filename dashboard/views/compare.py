@@ -1,0 +1,52 @@
+from django.core.paginator import Paginator
+from django.http import Http404, HttpResponse
+from django.utils.translation import gettext as _
+
+from dashboard import fleet, sweep
+from dashboard.pages import Request, asked, page, show, storable, wholes
+from dashboard.views.charts import MOST_COMPARED, compared_runs
+from heartbeat.mlperf.score import score
+
+MOST_IN_A_SWEEP, ROWS_A_PAGE = 2000, 250
+BEST_COMPARED = 8
+
+
+@page()
+def compare(request: Request) -> HttpResponse:
+    runs = compared_runs(request)
+    table = sweep.tabulate(runs, storable(request.GET.get("sort", "")))
+    return show(
+        request,
+        "compare",
+        table=table,
+        entries=table.entries,
+        sort=table.sort,
+        source={"url": "/compare/charts", "runs": [run.pk for run in runs]},
+        too_many=len(wholes(request.GET.getlist("run"))) > MOST_COMPARED,
+        most=MOST_COMPARED,
+    )
+
+
+@page()
+def experiment(request: Request) -> HttpResponse:
+    name = asked(request, "name")
+    members = request.actor.runs().filter(experiment=name).exclude(experiment="")
+    runs = list(members.select_related("cluster", "attempt", "summary").order_by("-id")[:MOST_IN_A_SWEEP])
+    if not runs:
+        raise Http404(_("No run belongs to an experiment of this name."))
+    table = sweep.tabulate(runs, storable(request.GET.get("sort", "best")))
+    states = fleet.count_states(members, "experiment").get(name, [])
+    paging = Paginator(table.entries, ROWS_A_PAGE).get_page(request.GET.get("page"))
+    return show(
+        request,
+        "experiment",
+        name=name,
+        table=table,
+        sort=table.sort,
+        paging=paging,
+        entries=paging,
+        first=[entry.run.pk for entry in table.entries[:BEST_COMPARED]],
+        states=states,
+        cut=MOST_IN_A_SWEEP if sum(count for _state, count in states) > len(runs) else None,
+        score=score(members),
+    )

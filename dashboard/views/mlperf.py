@@ -1,0 +1,82 @@
+from typing import Any
+
+import msgspec
+from django.contrib import messages
+from django.core.exceptions import PermissionDenied
+from django.core.files.uploadedfile import UploadedFile
+from django.core.paginator import Paginator
+from django.http import HttpResponse
+from django.shortcuts import redirect
+from django.utils.http import urlencode
+from django.utils.translation import gettext as _
+
+from dashboard import words
+from dashboard.forms.mlperf import UploadForm
+from dashboard.pages import Request, find_run, page, show, whole
+from dashboard.views.run import heading
+from heartbeat import limits
+from heartbeat.api.bodies import unpacked
+from heartbeat.ingest import Unusable
+from heartbeat.mlperf.report import Report, report
+from heartbeat.mlperf.upload import NoEvents, upload
+
+RUNS_A_PAGE = 25
+
+
+def _figures(found: Report) -> str:
+    labels = {
+        "init": _("Start-up"),
+        "run": _("Run"),
+        "epoch": _("Epochs"),
+        "block": _("Blocks"),
+        "eval": _("Eval"),
+        "checkpoint": _("Checkpoints"),
+    }
+    axes = {"samples": _("samples"), "epochs": _("epochs"), "steps": _("steps"), "evals": _("evals")}
+    data = {
+        "intervals": found.intervals,
+        "kinds": labels,
+        "evals": found.evals,
+        "targets": found.targets,
+        "axis": axes.get(found.axis or "", ""),
+        "words": {"target": _("target"), "open": _("not closed"), "minutes": _("min")},
+    }
+    return msgspec.json.encode(data).decode()
+
+
+@page()
+def panel(request: Request, run_id: int) -> HttpResponse:
+    run = find_run(request, run_id)
+    found = report(run, whole(request.GET.get("attempt"), limits.RANK))
+    figures = _figures(found) if found else ""
+    return show(request, "run/mlperf", **heading(request, run), report=found, figures=figures)
+
+
+@page("GET", "POST")
+def logs(request: Request) -> HttpResponse:
+    form = UploadForm(request.actor, request.POST or None, request.FILES or None)
+    if form.is_valid():
+        run_ids = [run_id for file in form.cleaned_data["logs"] if (run_id := _take(request, form, file))]
+        if not form.errors:
+            if len(set(run_ids)) == 1:
+                return redirect(f"/runs/{run_ids[0]}/mlperf")
+            name = form.cleaned_data["experiment"]
+            return redirect(f"/experiment?{urlencode({'name': name})}" if name else "/mlperf")
+    runs = request.actor.runs().filter(attempts__mlperf__isnull=False).values("pk")
+    listed = request.actor.runs().filter(pk__in=runs).select_related("cluster").defer("config").order_by("-id")
+    paging = Paginator(listed, RUNS_A_PAGE).get_page(request.GET.get("page"))
+    return show(request, "mlperf", form=form, paging=paging, rows=[(run, report(run)) for run in paging])
+
+
+def _take(request: Request, form: UploadForm, file: UploadedFile) -> int | None:
+    about: dict[str, Any] = {key: form.cleaned_data[key] for key in ("cluster", "run", "experiment", "target", "mode")}
+    try:
+        stored = upload(
+            unpacked(iter(file.chunks()), limits.LOG_BYTES), request.now, owner=request.user.username, **about
+        )
+    except (Unusable, limits.PastLimit, PermissionDenied) as error:
+        form.add_error("logs", f"{file.name}: {words.said(error.note) if isinstance(error, NoEvents) else error}")
+        return None
+    text = _("%(file)s: read %(n)s events.") if stored.added else _("%(file)s had been uploaded before.")
+    messages.success(request, text % {"file": file.name, "n": words.number(stored.added)})
+    return stored.run_id

@@ -1,0 +1,100 @@
+"""Rules for the server, a cluster or a run."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from django.contrib import messages
+from django.http import Http404, HttpResponse
+from django.shortcuts import redirect
+from django.utils.http import urlencode
+from django.utils.translation import gettext as _
+
+from alerts.engine.layers import Layers, delete_rule
+from alerts.models import Rule
+from alerts.rules.config import LONGEST_RULE_NAME, Config, resolve
+from alerts.rules.params import is_name
+from alerts.rules.registry import TYPES
+from dashboard import rule_words
+from dashboard.forms.rules import RuleForm
+from dashboard.pages import Request, asked, find_run, page, posted, require, require_control, show, whole
+from heartbeat.models import Cluster, Run
+
+
+@dataclass
+class Scope:
+    cluster: Cluster | None = None
+    run: Run | None = None
+
+    @classmethod
+    def of(cls, request: Request) -> "Scope":
+        if "run" in request.GET:
+            return cls(run=find_run(request, whole(request.GET["run"]) or 0))
+        if not (name := asked(request, "cluster")):
+            return cls()
+        if cluster := Cluster.objects.filter(name=name).first():
+            return cls(cluster)
+        raise Http404(_("There is no such cluster."))
+
+    @property
+    def query(self) -> dict[str, Any]:
+        return {"run": self.run.pk} if self.run else {"cluster": self.cluster.name} if self.cluster else {}
+
+    @property
+    def url(self) -> str:
+        return f"/runs/{self.run.pk}/rules" if self.run else f"/settings/rules?{urlencode(self.query)}".rstrip("?")
+
+    def below(self) -> Config:
+        """What is in force where this scope sets nothing."""
+        if run := self.run:
+            return Layers([run.cluster_id]).config(run.cluster_id, run.attempt.rules if run.attempt else {})
+        return Layers().config() if self.cluster else resolve(())
+
+
+@page()
+def listing(request: Request) -> HttpResponse:
+    scope = Scope.of(request)
+    if scope.run:
+        return redirect(scope.url)
+    cluster_id = scope.cluster.pk if scope.cluster else None
+    rows = [
+        rule_words.row(
+            name,
+            setting.type,
+            {key: (value, setting.origins[key]) for key, value in setting.params.items()},
+            "on" if setting.active else "partial" if setting.problem else "off",
+            None,
+        )
+        for name, setting in Layers([cluster_id or 0]).config(cluster_id).items()
+    ]
+    return show(
+        request,
+        "settings/rules",
+        **rule_words.table(rows, scope.query),
+        cluster=scope.cluster,
+        clusters=Cluster.objects.order_by("name"),
+        may_control=request.actor.is_operator,
+    )
+
+
+@page("GET", "POST")
+def edit(request: Request) -> HttpResponse:
+    scope, name = Scope.of(request), asked(request, "name").strip()
+    if scope.run:
+        require_control(request, scope.run)
+    else:
+        require(request.actor.is_operator, _("Only an operator may set the rules of the server or of a cluster."))
+    own = Rule.objects.filter(cluster=scope.cluster, run=scope.run, name=name).first()
+    if own and "reset" in request.POST:
+        delete_rule(own)
+        messages.success(request, _("%(name)s is no longer set here.") % {"name": name})
+        return redirect(scope.url)
+    below = scope.below().get(name)
+    kind = (own and own.params.get("type")) or (below.type if below else asked(request, "type"))
+    if kind not in TYPES or not is_name(name, LONGEST_RULE_NAME) or asked(request, "type") not in ("", kind):
+        messages.error(request, _("A new rule needs a type, and a name of up to 64 characters that no other rule has."))
+        return redirect(scope.url)
+    form = RuleForm(posted(request), name, kind, own.params if own else {}, below.params if below else {})
+    if form.is_valid() and form.save(scope.cluster, scope.run):
+        messages.success(request, _("Saved."))
+        return redirect(scope.url)
+    return show(request, "settings/rule", form=form, name=name, about=rule_words.about(kind), scope=scope, own=own)

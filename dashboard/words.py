@@ -1,0 +1,84 @@
+"""States, durations and numbers, in the viewer's language."""
+
+import math
+from typing import Any
+
+from django.utils.translation import get_language, gettext_lazy
+from django.utils.translation import gettext as _
+
+from heartbeat.durations import format_duration
+
+# The most urgent first.
+STATES = {
+    "stalled": gettext_lazy("Stalled"),
+    "running": gettext_lazy("Running"),
+    "expected": gettext_lazy("Expected"),
+    "lost": gettext_lazy("Lost"),
+    "failed": gettext_lazy("Failed"),
+    "terminated": gettext_lazy("Terminated"),
+    "stopped": gettext_lazy("Stopped"),
+    "finished": gettext_lazy("Finished"),
+}
+SEVERITIES = {
+    "critical": gettext_lazy("Critical"),
+    "warning": gettext_lazy("Warning"),
+    "info": gettext_lazy("Info"),
+}
+BADGES: dict[str, Any] = {
+    **STATES,
+    **SEVERITIES,
+    "resolved": gettext_lazy("Resolved"),
+    "busy": gettext_lazy("Busy"),
+    "idle": gettext_lazy("Idle"),
+    "unreported": gettext_lazy("Unreported"),
+}
+# Those that borrow another's shape and colour.
+BORROWING = {
+    "delivery-sent": ("resolved", gettext_lazy("Sent")),
+    "delivery-pending": ("expected", gettext_lazy("Waiting")),
+    "delivery-failed": ("failed", gettext_lazy("Could not send")),
+    "delivery-dropped": ("stopped", gettext_lazy("Not sent")),
+    "silenced": ("expected", gettext_lazy("Silenced")),
+    "rule-on": ("resolved", gettext_lazy("On")),
+    "rule-off": ("stopped", gettext_lazy("Off")),
+    "rule-partial": ("expected", gettext_lazy("Incomplete")),
+    "rule-watching": ("resolved", gettext_lazy("Watching")),
+    "rule-waiting": ("expected", gettext_lazy("Waiting")),
+    "rule-firing": ("critical", gettext_lazy("Firing")),
+    "rule-invalid": ("warning", gettext_lazy("Incomplete")),
+    "rule-error": ("failed", gettext_lazy("Failed")),
+}
+DASH = "–"
+
+
+def in_chinese() -> bool:
+    return (get_language() or "").startswith("zh")
+
+
+def said(text: Any) -> str:
+    """What the rules or the MLPerf reader have worded in both languages."""
+    return (in_chinese() and text.zh) or text.en
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None or not math.isfinite(seconds):
+        return DASH
+    amount, unit = format_duration(max(0, seconds)).split()
+    units = {"s": _("%(n)s s"), "min": _("%(n)s min"), "h": _("%(n)s h"), "d": _("%(n)s d")}
+    return units[unit] % {"n": amount}
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return DASH
+    if isinstance(value, int) or 1000 <= abs(value) < 1e9:
+        return f"{round(value):,}"
+    return f"{value:.4g}"
+
+
+def speed(steps_a_second: float | None) -> str:
+    if not steps_a_second:
+        return DASH
+    if steps_a_second >= 1:
+        return _("%(n)s steps/s") % {"n": number(float(f"{steps_a_second:.3g}"))}
+    return _("%(n)s s/step") % {"n": number(float(f"{1 / steps_a_second:.3g}"))}
