@@ -1,0 +1,16 @@
+FROM python:3.12-slim
+
+ENV PYTHONUNBUFFERED=1 PIP_NO_CACHE_DIR=1 TRAINBEAT_DATA_DIR=/data
+COPY requirements.txt /src/
+RUN pip install --requirement /src/requirements.txt
+COPY . /src
+RUN pip install --no-deps /src && rm -r /src \
+    && useradd --system --uid 10001 --create-home trainbeat \
+    && install --directory --owner trainbeat /data
+
+USER 10001
+WORKDIR /data
+VOLUME /data
+EXPOSE 8000
+ENTRYPOINT ["trainbeat-server"]
+CMD ["up", "--host", "0.0.0.0"]

@@ -1,0 +1,138 @@
+"""Backups that move between SQLite and Postgres, and into later versions.
+
+A backup is one zstd stream of msgpack frames, each after its 8-byte length: a header, blocks of rows, and null.
+The header names the migrations that the rows follow. Restoring builds that schema, loads it, and migrates onwards.
+"""
+
+import json
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import IO, Any
+
+import msgspec
+import zstandard
+from django.core.management.color import no_style
+from django.db import connection, models, transaction
+from django.db.migrations.executor import MigrationExecutor
+from django.db.migrations.loader import MigrationLoader
+
+from heartbeat import database
+
+FORMAT = 1
+ROWS_A_BLOCK = 200
+Progress = Callable[[int, int], None]  # rows done, and rows in all
+
+
+class BadBackup(Exception):
+    pass
+
+
+class Header(msgspec.Struct):
+    trainbeat_backup: int  # the format's version
+    migrations: list[tuple[str, str]] = []
+    rows: int = 0
+
+
+class Block(msgspec.Struct):
+    model: str
+    columns: list[str]
+    rows: list[list[Any]]
+
+
+def write(file: IO[bytes], progress: Progress) -> int:
+    """Safe while the server runs. Returns the number of rows."""
+    compressor = zstandard.ZstdCompressor(level=3, write_checksum=True)
+    with database.snapshot(), compressor.stream_writer(file, closefd=False) as stream:
+
+        def put(frame: object) -> None:
+            packed = msgspec.msgpack.encode(frame)
+            stream.write(len(packed).to_bytes(8, "little") + packed)
+
+        applied = sorted(MigrationLoader(connection).applied_migrations)
+        if not applied:
+            raise BadBackup("this database is empty; check DATABASE_URL and TRAINBEAT_DATA_DIR")
+        tables = _tables(applied)
+        total, done = sum(model._base_manager.count() for model in tables.values()), 0
+        put(Header(FORMAT, applied, total))
+        for label, model in tables.items():
+            fields = model._meta.concrete_fields
+            columns = [field.attname for field in fields]
+            rows = model._base_manager.order_by("pk").values_list(*columns).iterator(ROWS_A_BLOCK)
+            while block := list(islice(rows, ROWS_A_BLOCK)):
+                put(Block(label, columns, [list(map(_packed, fields, row)) for row in block]))
+                progress(done := done + len(block), total)
+        put(None)
+    return total
+
+
+def check(file: IO[bytes]) -> Header:
+    """Read the whole file, so that a damaged one is found before anything is replaced."""
+    header, blocks = _read(file)
+    _tables(header.migrations)
+    if sum(len(block.rows) for block in blocks) != header.rows:
+        raise BadBackup("the file does not hold the rows that its header counts")
+    return header
+
+
+def restore(file: IO[bytes], progress: Progress) -> None:
+    """Replaces everything in the database."""
+    header, blocks = _read(file)
+    tables, done = _tables(header.migrations), 0
+    with database.setup_lock():
+        database.drop_tables()
+        MigrationExecutor(connection).migrate(_newest(header.migrations))
+        with transaction.atomic():
+            for block in blocks:
+                model = tables[block.model]
+                by_column = {field.attname: field for field in model._meta.concrete_fields}
+                fields = [by_column[column] for column in block.columns]
+                rows = (zip(block.columns, map(_unpacked, fields, row), strict=True) for row in block.rows)
+                model._base_manager.bulk_create(model(**dict(row)) for row in rows)
+                progress(done := done + len(block.rows), header.rows)
+            with connection.cursor() as cursor:
+                for statement in connection.ops.sequence_reset_sql(no_style(), list(tables.values())):
+                    cursor.execute(statement)
+    database.migrate()
+
+
+def _newest(migrations: list[tuple[str, str]]) -> list[tuple[str, str]]:
+    return list({app: (app, name) for app, name in sorted(migrations)}.values())
+
+
+def _tables(migrations: list[tuple[str, str]]) -> dict[str, type[models.Model]]:
+    """The models as they were after these migrations."""
+    loader = MigrationLoader(None)
+    if unknown := set(migrations) - loader.graph.nodes.keys():
+        raise BadBackup(f"it takes a newer Trainbeat, which has the migration {'.'.join(max(unknown))}")
+    apps = loader.project_state(_newest(migrations)).apps
+    return {
+        model._meta.label: model
+        for model in apps.get_models(include_auto_created=True)
+        if model._meta.app_label in ("heartbeat", "alerts") or model._meta.label == "auth.User"
+    }
+
+
+def _read(file: IO[bytes]) -> tuple[Header, Iterator[Block]]:
+    file.seek(0)
+    stream = zstandard.ZstdDecompressor().stream_reader(file, closefd=False)
+
+    def take(kind: Any) -> Any:
+        try:
+            size = int.from_bytes(stream.read(8), "little")
+            return msgspec.msgpack.decode(stream.read(size if size < 2**32 else 0), type=kind)
+        except (zstandard.ZstdError, msgspec.DecodeError):
+            raise BadBackup("the file is damaged, cut short or not a Trainbeat backup") from None
+
+    header = take(Header)
+    if header.trainbeat_backup != FORMAT:
+        raise BadBackup(f"it takes a newer Trainbeat to read backup format {header.trainbeat_backup}")
+    return header, iter(lambda: take(Block | None), None)
+
+
+def _packed(field: models.Field, value: Any) -> Any:
+    # JSON goes as text, since msgpack has no integers beyond 64 bits.
+    return json.dumps(value) if isinstance(field, models.JSONField) else value
+
+
+def _unpacked(field: models.Field, value: Any) -> Any:
+    return json.loads(value) if isinstance(field, models.JSONField) else value

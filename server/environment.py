@@ -1,0 +1,159 @@
+"""Settings from the environment. A bad one raises ImproperlyConfigured with one line that says what to do."""
+
+import os
+import re
+import secrets
+import shlex
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import SplitResult, urlsplit
+
+import dj_database_url
+import platformdirs
+from django.core.exceptions import ImproperlyConfigured
+
+from heartbeat.beats import DEVICE_STATS, INIT_TIME, STAGE_TIME, TRAIN_METRICS
+from heartbeat.durations import parse_duration
+
+# SQLite's write-ahead log needs shared memory and honest locks, which these do not give.
+NETWORK_FILESYSTEMS = frozenset(
+    {"nfs", "nfs4", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb3", "smbfs", "afs", "9p", "panfs", "wekafs"}
+    | {"fuse.sshfs", "fuse.glusterfs", "fuse.ceph-fuse", "fuse.juicefs", "fuse.gcsfuse", "fuse.s3fs", "fuse.daos"}
+)
+
+
+def text(name: str) -> str:
+    return os.environ.get(name, "").strip()
+
+
+def integer(name: str, default: int, lowest: int = 1) -> int:
+    value = text(name) or str(default)
+    if not value.isdecimal() or int(value) < lowest:
+        raise ImproperlyConfigured(f"{name} must be a whole number of at least {lowest}, not {value!r}.")
+    return int(value)
+
+
+def choice(name: str, default: str, *others: str) -> str:
+    value = text(name).lower() or default
+    if value not in (default, *others):
+        raise ImproperlyConfigured(f"{name} must be one of {', '.join((default, *others))}, not {value!r}.")
+    return value
+
+
+def url(name: str, schemes: tuple[str, ...], example: str) -> SplitResult | None:
+    """The error never shows the value, which may hold a secret."""
+    if not text(name):
+        return None
+    try:
+        parts = urlsplit(text(name))
+        if parts.scheme in schemes and parts.port != 0 and (parts.hostname or not parts.scheme.startswith("http")):
+            return parts
+    except ValueError:
+        pass
+    raise ImproperlyConfigured(f"{name} must look like {example}.")
+
+
+def web_address(name: str, example: str = "https://host/path") -> str:
+    return text(name) if url(name, ("http", "https"), example) else ""
+
+
+def data_dir() -> Path:
+    return Path(text("TRAINBEAT_DATA_DIR") or platformdirs.user_data_path("trainbeat")).expanduser().absolute()
+
+
+def prepare_data_dir(arguments: list[str]) -> None:
+    if text("DATABASE_URL") and text("REDIS_URL") and text("TRAINBEAT_SECRET_KEY"):
+        return
+    folder = data_dir()
+    kind = filesystem_of(folder)
+    if kind in NETWORK_FILESYSTEMS and not text("DATABASE_URL"):
+        command = f"TRAINBEAT_DATA_DIR=/var/tmp/trainbeat-{os.getuid()} trainbeat-server {shlex.join(arguments)}"
+        raise ImproperlyConfigured(f"{folder} is on {kind}, where SQLite can corrupt. Use a local disk: {command}")
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (folder / "queue").mkdir(exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise ImproperlyConfigured(f"cannot write to {folder} ({error.strerror}); set TRAINBEAT_DATA_DIR.") from None
+    os.environ["TRAINBEAT_DATA_DIR"] = str(folder)  # children start in another directory
+
+
+def filesystem_of(folder: Path, mounts: Path = Path("/proc/self/mounts")) -> str:
+    kind, depth, folder = "", -1, folder.resolve()
+    for line in mounts.read_text(errors="replace").splitlines() if mounts.exists() else []:
+        _, escaped, mounted_kind, *_ = line.split()
+        point = Path(re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), escaped))
+        if folder.is_relative_to(point) and len(point.parts) >= depth:
+            kind, depth = mounted_kind, len(point.parts)
+    return kind
+
+
+def secret_key(folder: Path) -> str:
+    if key := text("TRAINBEAT_SECRET_KEY"):
+        return key
+    path = folder / "secret_key"
+    if not path.exists():
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # Linked into place whole, so that processes which start together agree on one key.
+        with tempfile.NamedTemporaryFile("w", dir=folder) as draft:
+            draft.write(secrets.token_urlsafe(48))
+            draft.flush()
+            os.fsync(draft.fileno())
+            with suppress(FileExistsError):
+                os.link(draft.name, path)
+    return path.read_text().strip()
+
+
+def database(folder: Path) -> dict[str, Any]:
+    example = "postgres://user:password@host:5432/name"
+    # Each thread keeps its connection. There are few threads, and a pool would cost every request a checkout.
+    if url("DATABASE_URL", ("postgres", "postgresql"), example):
+        try:
+            config = dict(dj_database_url.parse(text("DATABASE_URL"), conn_max_age=None))
+        except ValueError:
+            raise ImproperlyConfigured(f"DATABASE_URL must look like {example}.") from None
+        if not config["NAME"]:
+            raise ImproperlyConfigured(f"DATABASE_URL must end in a database's name, as in {example}.")
+        # Without these, a database host that vanishes would hold every thread for many minutes.
+        patience = {"connect_timeout": 5, "tcp_user_timeout": 20_000, "keepalives_idle": 10}
+        options = patience | {"prepare_threshold": 5}  # lets heartbeat.prepared do its work
+        return config | {"OPTIONS": options | config.get("OPTIONS", {})}  # type: ignore[operator]
+    return {
+        "ENGINE": "django.db.backends.sqlite3",
+        "NAME": folder / "trainbeat.sqlite3",
+        "CONN_MAX_AGE": None,
+        "OPTIONS": {
+            "transaction_mode": "IMMEDIATE",
+            "timeout": 20,
+            "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; PRAGMA journal_size_limit=67108864",
+        },
+    }
+
+
+def retention() -> dict[str, float]:
+    kinds, ages = (TRAIN_METRICS, INIT_TIME, STAGE_TIME, DEVICE_STATS, "alerts", "runs"), {}
+    for item in text("TRAINBEAT_RETENTION").replace(",", " ").split():
+        kind, _, age = item.partition("=")
+        with suppress(ValueError):
+            # A bare number would be seconds, and `runs=30` would then delete nearly everything.
+            if kind in kinds and age.endswith(("h", "d")):
+                ages[kind] = parse_duration(age)
+        if not ages.get(kind):
+            raise ImproperlyConfigured(
+                f"TRAINBEAT_RETENTION must look like device_stats=30d,runs=365d, not {item!r}; "
+                f"the kinds are {', '.join(kinds)}."
+            )
+    return ages
+
+
+def redis_url() -> str:
+    return text("REDIS_URL") if url("REDIS_URL", ("redis", "rediss", "redis+socket"), "redis://host:6379/0") else ""
+
+
+def public_url() -> str:
+    address = web_address("TRAINBEAT_PUBLIC_URL", "https://trainbeat.example.com").rstrip("/")
+    if urlsplit(address)[2:] != ("", "", ""):
+        raise ImproperlyConfigured("TRAINBEAT_PUBLIC_URL must have no path: Trainbeat needs a host or port of its own.")
+    return address or "http://127.0.0.1:8000"

@@ -1,0 +1,43 @@
+"""Whether Trainbeat itself works."""
+
+import os
+import time
+
+from django.db import DatabaseError, InterfaceError
+from django.http import HttpRequest, JsonResponse
+
+from heartbeat import pulse
+
+SCHEDULER, RULES, DELIVERY, COMPACTION = "scheduler", "rules", "delivery", "compaction"
+WORKER_HEADER = "X-Trainbeat-Worker"
+# How long each recurring job may go without finishing, and what it means if it does.
+VITALS = {
+    pulse.INGEST: (30, "ingest has not answered our own pulse"),
+    SCHEDULER: (30, "no scheduled task has reached a worker; check beat, the worker and Redis"),
+    RULES: (30, "the rules have not been evaluated"),
+    DELIVERY: (60, "the outbox has not been worked through"),
+    COMPACTION: (120, "the inbox has not been compacted"),
+}
+
+
+def problems(now: float) -> dict[str, str]:
+    try:
+        ages = pulse.ages(now)
+    except (DatabaseError, InterfaceError):
+        return {"database": "does not answer"}
+    return {
+        name: meaning + (f" (last {ages[name]:.0f} s ago)" if name in ages else "")
+        for name, (limit, meaning) in VITALS.items()
+        if ages.get(name, limit + 1) > limit
+    }
+
+
+def healthz(request: HttpRequest) -> JsonResponse:
+    return JsonResponse({"status": "ok"}, headers={WORKER_HEADER: str(os.getpid())})
+
+
+def readyz(request: HttpRequest) -> JsonResponse:
+    if found := problems(time.time()):
+        detail = "; ".join(f"{name}: {meaning}" for name, meaning in found.items())
+        return JsonResponse({"status": "failing", "detail": detail}, status=503)
+    return JsonResponse({"status": "ok"})

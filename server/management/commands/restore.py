@@ -1,0 +1,43 @@
+import time
+from argparse import ArgumentParser
+from pathlib import Path
+from typing import Any
+
+from django.core.management import BaseCommand, CommandError
+from django.db import connection
+
+from heartbeat import pulse
+from server import backup
+from server.progress import Percent
+
+QUIET_SECONDS = 3
+
+
+class Command(BaseCommand):
+    help = "Load a backup into this database, which may be of another kind than the one that it came from."
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("file", type=Path)
+        parser.add_argument("--replace", action="store_true", help="delete what the database holds now")
+
+    def handle(self, *args: Any, file: Path, replace: bool, **options: Any) -> None:
+        try:
+            with file.open("rb") as stream:
+                header = backup.check(stream)
+                _check_target(replace)
+                backup.restore(stream, Percent("Restoring"))
+        except OSError as error:
+            raise CommandError(f"Cannot read {file}: {error.strerror}.") from None
+        except backup.BadBackup as error:
+            raise CommandError(f"Cannot restore {file}: {error}.") from None
+        self.stdout.write(f"Restored {header.rows:,} rows.")
+
+
+def _check_target(replace: bool) -> None:
+    tables = connection.introspection.table_names()
+    if "django_migrations" in tables and "heartbeat_vital" not in tables:
+        raise CommandError("This database belongs to another Django site. Give Trainbeat one of its own.")
+    if "django_migrations" in tables and not replace:
+        raise CommandError("This database has been used already. Add --replace to delete what it holds.")
+    if "heartbeat_vital" in tables and min(pulse.ages(time.time()).values(), default=QUIET_SECONDS) < QUIET_SECONDS:
+        raise CommandError("A server is using this database. Stop it, wait a few seconds, and try again.")

@@ -1,0 +1,68 @@
+import os
+import time
+from argparse import ArgumentParser
+from typing import Any
+
+import requests
+from django.conf import settings
+from django.core.exceptions import ImproperlyConfigured
+from django.core.management import BaseCommand
+from django.db import connection
+from kombu.exceptions import OperationalError
+
+from heartbeat import database
+from server import boot, environment, listening
+from server.celery import app
+from server.supervisor import Child, Supervisor
+
+
+class Command(BaseCommand):
+    help = "Migrate, then run web, worker and scheduler until Ctrl-C."
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        listening.add_arguments(parser)
+        parser.add_argument("--demo", action="store_true", help="add a few simulated jobs")
+
+    def handle(self, *args: Any, host: str, port: int, demo: bool, **options: Any) -> None:
+        address = listening.claim(host, port)
+        if not environment.text("TRAINBEAT_PUBLIC_URL"):
+            os.environ["TRAINBEAT_PUBLIC_URL"] = address.public_url
+        _check_broker()
+        generated = boot.prepare(time.time())
+        store = "Postgres" if database.is_postgres() else f"SQLite in {settings.DATA_DIR}"
+        connection.close()
+
+        supervisor = Supervisor()
+        supervisor.children = [Child("web", "--host", address.ip, "--port", str(port)), Child("worker"), Child("beat")]
+        try:
+            while supervisor.watch() and not _answers(address.local_url):
+                pass
+            # Even when interrupted: generated secrets cannot be shown again.
+            self.stdout.write(f"\nTrainbeat is up, on {store}. Ctrl-C stops it.\n\n")
+            self.stdout.write(boot.welcome(environment.public_url(), generated))
+            if not settings.FEISHU_WEBHOOK:
+                self.stdout.write("\nFor alerts in Feishu, set TRAINBEAT_FEISHU_WEBHOOK or add a channel in Settings.")
+            self.stdout.flush()
+            if demo:
+                supervisor.children.append(Child("demo", "--url", address.local_url))
+            while supervisor.watch():
+                pass
+        finally:
+            supervisor.stop()
+
+
+def _check_broker() -> None:
+    try:
+        with app.connection_for_write() as broker:
+            broker.ensure_connection(max_retries=0)
+    except OperationalError as error:
+        raise ImproperlyConfigured(f"cannot reach Redis; check REDIS_URL ({error})") from None
+
+
+def _answers(url: str) -> bool:
+    with requests.Session() as session:
+        session.trust_env = False
+        try:
+            return session.get(f"{url}/healthz", timeout=1).ok
+        except requests.RequestException:
+            return False

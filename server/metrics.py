@@ -1,0 +1,78 @@
+"""/metrics, for Prometheus. Every figure comes from the database, so any web process gives the same."""
+
+import time
+from collections.abc import Iterator
+
+from django.db.models import Count, Min, Q, Sum
+from django.http import HttpResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+from rest_framework import exceptions
+from rest_framework.request import Request
+from rest_framework.views import APIView
+
+from alerts import routing
+from alerts.delivery.health import outbox_depth
+from alerts.models import Alert, Delivery
+from heartbeat import database, pulse
+from heartbeat.api.auth import actor_of
+from heartbeat.models import Inbox, Run, State, Tally
+
+
+def gauge(name: str, meaning: str, label: str, values: dict[str, float]) -> Metric:
+    family = GaugeMetricFamily(f"trainbeat_{name}", meaning, labels=[label])
+    for key, value in values.items():
+        family.add_metric([key], value)
+    return family
+
+
+class Figures(Collector):
+    def __init__(self, now: float) -> None:
+        self.now = now
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._ingest()
+        yield gauge("job_age_seconds", "Since each recurring job last worked", "job_name", pulse.ages(self.now))
+        runs = dict(Run.objects.values_list("state").annotate(Count("id")))
+        yield gauge("runs", "Runs by state", "state", {state: runs.get(state, 0) for state in State.values})
+        firing = Alert.objects.filter(state=Alert.State.FIRING).values_list("severity").annotate(Count("id"))
+        yield gauge("alerts_firing", "Open alerts by severity", "severity", dict(firing))
+        yield from self._delivery()
+
+    def _ingest(self) -> Iterator[Metric]:
+        unseen = Q(evaluated=False)
+        with database.snapshot():
+            moved = Tally.objects.aggregate(rows=Sum("rows", default=0), points=Sum("points", default=0))
+            inbox = Inbox.objects.aggregate(
+                rows=Count("id"),
+                held=Sum("points", default=0),
+                unseen=Count("id", filter=unseen),
+                oldest=Min("received", filter=unseen, default=self.now),
+            )
+        yield CounterMetricFamily("trainbeat_ingest_requests", "Requests stored", moved["rows"] + inbox["rows"])
+        yield CounterMetricFamily("trainbeat_ingest_points", "Points stored", moved["points"] + inbox["held"])
+        yield GaugeMetricFamily("trainbeat_inbox_rows", "Requests not yet compacted", inbox["rows"])
+        yield GaugeMetricFamily("trainbeat_inbox_points", "Points not yet compacted", inbox["held"])
+        yield GaugeMetricFamily("trainbeat_backlog_rows", "Requests that the rules have not seen", inbox["unseen"])
+        yield GaugeMetricFamily("trainbeat_backlog_age_seconds", "Of the oldest of those", self.now - inbox["oldest"])
+
+    def _delivery(self) -> Iterator[Metric]:
+        waiting, age = outbox_depth(self.now)
+        yield GaugeMetricFamily("trainbeat_outbox_messages", "Notifications due and not yet sent", waiting)
+        yield GaugeMetricFamily("trainbeat_outbox_age_seconds", "Of the oldest of those", age)
+        broken = {channel.name: float(channel.is_broken) for channel in routing.all_channels()}
+        yield gauge("channel_broken", "1 while sending to a channel fails", "channel", broken)
+        failed = Delivery.objects.filter(state="failed").values_list("channel__name").annotate(Count("id"))
+        yield gauge(
+            "deliveries_failed", "Notifications given up on", "channel", dict.fromkeys(broken, 0) | dict(failed)
+        )
+
+
+class MetricsView(APIView):
+    schema = None
+
+    def get(self, request: Request) -> HttpResponse:
+        if actor_of(request).cluster is not None:
+            raise exceptions.PermissionDenied("These figures cover every cluster, and this token is bound to one.")
+        return HttpResponse(generate_latest(Figures(time.time())), content_type=CONTENT_TYPE_LATEST)

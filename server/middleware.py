@@ -1,0 +1,54 @@
+import logging
+from collections.abc import Callable
+
+from django.db import InterfaceError, OperationalError
+from django.http import HttpRequest, HttpResponse, HttpResponseBase
+from django.template.loader import render_to_string
+from django.utils.translation import get_language
+
+logger = logging.getLogger(__name__)
+Handler = Callable[[HttpRequest], HttpResponseBase]
+
+# Plotly styles its charts inline, and saves them as images through data and blob URLs.
+POLICY = (
+    "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data: blob:; "
+    "object-src 'none'; base-uri 'none'; form-action 'self'; frame-ancestors 'none'"
+)
+
+
+def ignore_final_slash(handler: Handler) -> Handler:
+    """Routes are declared without one. A redirect would turn a client's POST into a GET."""
+
+    def middleware(request: HttpRequest) -> HttpResponseBase:
+        request.path_info = request.path_info.removesuffix("/") or "/"
+        request.path = request.path.removesuffix("/") or "/"
+        return handler(request)
+
+    return middleware
+
+
+def content_security_policy(handler: Handler) -> Handler:
+    def middleware(request: HttpRequest) -> HttpResponseBase:
+        response = handler(request)
+        response.setdefault("Content-Security-Policy", POLICY)
+        return response
+
+    return middleware
+
+
+class DatabaseOutage:
+    """Pages answer 503 when the database fails them. The API does so by itself, in JSON."""
+
+    def __init__(self, handler: Handler) -> None:
+        self.handler = handler
+
+    def __call__(self, request: HttpRequest) -> HttpResponseBase:
+        return self.handler(request)
+
+    def process_exception(self, request: HttpRequest, error: Exception) -> HttpResponse | None:
+        if not isinstance(error, OperationalError | InterfaceError):
+            return None
+        logger.error("The database failed a request: %s", str(error).partition("\n")[0])
+        # Without the request, whose user and messages would be read from the database.
+        page = render_to_string("503.html", {"LANGUAGE_CODE": get_language()})
+        return HttpResponse(page, status=503, headers={"Retry-After": "5"})

@@ -1,0 +1,154 @@
+"""docs/operation.md describes each environment variable."""
+
+from importlib.metadata import version
+from pathlib import Path
+
+import plotly
+
+from heartbeat import limits
+from server import environment
+
+DATA_DIR = environment.data_dir()
+DATABASES = {"default": environment.database(DATA_DIR)}
+REDIS_URL = environment.redis_url()
+SECRET_KEY = environment.secret_key(DATA_DIR)
+PUBLIC_URL = environment.public_url()
+FEISHU_WEBHOOK = environment.web_address("TRAINBEAT_FEISHU_WEBHOOK", "https://open.feishu.cn/open-apis/bot/v2/hook/…")
+FEISHU_SECRET = environment.text("TRAINBEAT_FEISHU_SECRET")
+FEISHU_KEYWORD = environment.text("TRAINBEAT_FEISHU_KEYWORD")
+FEISHU_LANGUAGE = environment.choice("TRAINBEAT_FEISHU_LANGUAGE", "en", "zh")
+WEBHOOK_HOSTS = environment.text("TRAINBEAT_WEBHOOK_HOSTS").lower().replace(",", " ").split()
+RETENTION = environment.retention()
+WEB_WORKERS = environment.integer("TRAINBEAT_WEB_WORKERS", 2 if environment.text("DATABASE_URL") else 1)
+PULSE_URL = environment.web_address("TRAINBEAT_PULSE_URL").rstrip("/")
+DEADMAN_URL = environment.web_address("TRAINBEAT_DEADMAN_URL")
+# How many proxies in front of us each add to X-Forwarded-For.
+TRUSTED_PROXIES = environment.integer("TRAINBEAT_TRUSTED_PROXIES", 0, lowest=0)
+
+INSTALLED_APPS = [
+    "django.contrib.auth",
+    "django.contrib.contenttypes",
+    "django.contrib.messages",
+    "django.contrib.sessions",
+    "django.contrib.staticfiles",
+    "django_htmx",
+    "rest_framework",
+    "drf_spectacular",
+    "drf_spectacular_sidecar",
+    "heartbeat",
+    "alerts",
+    "dashboard",
+    "server",
+]
+MIDDLEWARE = [
+    "server.middleware.ignore_final_slash",
+    "django.middleware.security.SecurityMiddleware",
+    "server.middleware.content_security_policy",
+    "whitenoise.middleware.WhiteNoiseMiddleware",
+    "django.contrib.sessions.middleware.SessionMiddleware",
+    "django.middleware.locale.LocaleMiddleware",
+    "django.middleware.csrf.CsrfViewMiddleware",
+    "django.contrib.auth.middleware.AuthenticationMiddleware",
+    "django.contrib.messages.middleware.MessageMiddleware",
+    "django.middleware.clickjacking.XFrameOptionsMiddleware",
+    "server.middleware.DatabaseOutage",
+]
+ROOT_URLCONF = "server.urls"
+DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
+DATA_UPLOAD_MAX_MEMORY_SIZE = limits.CONFIG_BYTES  # for forms and the small API bodies; ingest has its own limits
+
+TEMPLATES = [
+    {
+        "BACKEND": "django.template.backends.django.DjangoTemplates",
+        "APP_DIRS": True,
+        "OPTIONS": {
+            "context_processors": [
+                "django.template.context_processors.request",
+                "django.template.context_processors.i18n",
+                "django.contrib.auth.context_processors.auth",
+                "django.contrib.messages.context_processors.messages",
+            ]
+        },
+    }
+]
+# Served straight from the installed packages: there is no collectstatic step, and no request to another host.
+STATIC_URL = "/static/"
+STATICFILES_DIRS = [("plotly", Path(plotly.__file__).parent / "package_data")]
+WHITENOISE_USE_FINDERS = True
+WHITENOISE_MAX_AGE = 600
+
+LANGUAGE_CODE = "en"
+LANGUAGES = [("en", "English"), ("zh-hans", "简体中文")]
+TIME_ZONE = "UTC"
+
+LOGIN_URL = "/login"
+LOGIN_REDIRECT_URL = "/"
+LOGOUT_REDIRECT_URL = "/login"
+AUTH_PASSWORD_VALIDATORS = [
+    {"NAME": "django.contrib.auth.password_validation.MinimumLengthValidator"},
+    {"NAME": "django.contrib.auth.password_validation.CommonPasswordValidator"},
+]
+# Cookies are shared by all of a host's ports, where other Django sites may live.
+SESSION_COOKIE_NAME = "trainbeat_session"
+# Jobs reach the server under any name, and links are built from PUBLIC_URL, never from the Host header.
+ALLOWED_HOSTS = ["*"]
+CSRF_TRUSTED_ORIGINS = [PUBLIC_URL]
+if PUBLIC_URL.startswith("https://"):
+    SECURE_PROXY_SSL_HEADER = ("HTTP_X_FORWARDED_PROTO", "https")
+    SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = SECURE_SSL_REDIRECT = True
+    SECURE_SSL_HOST = PUBLIC_URL.removeprefix("https://")
+    # Jobs and probes inside the cluster may go around the proxy.
+    SECURE_REDIRECT_EXEMPT = [r"^api/v1/", r"^(healthz|readyz|metrics|pulse)$"]
+    SECURE_HSTS_SECONDS = 30 * 86_400
+    # HSTS for subdomains and preloading bind other sites too, which is for the domain's owner to decide.
+    SILENCED_SYSTEM_CHECKS = ["security.W005", "security.W021"]
+
+REST_FRAMEWORK = {
+    "DEFAULT_AUTHENTICATION_CLASSES": [
+        "heartbeat.api.auth.BearerAuthentication",
+        "heartbeat.api.auth.LoginAuthentication",
+    ],
+    "DEFAULT_PERMISSION_CLASSES": ["heartbeat.api.auth.CanRead"],
+    "DEFAULT_PARSER_CLASSES": ["rest_framework.parsers.JSONParser"],
+    "DEFAULT_RENDERER_CLASSES": ["rest_framework.renderers.JSONRenderer"],
+    "DEFAULT_CONTENT_NEGOTIATION_CLASS": "heartbeat.api.formats.AlwaysJson",
+    "DEFAULT_PAGINATION_CLASS": "heartbeat.api.formats.NewestFirst",
+    "DEFAULT_SCHEMA_CLASS": "drf_spectacular.openapi.AutoSchema",
+    "EXCEPTION_HANDLER": "heartbeat.api.errors.handle",
+    "TEST_REQUEST_DEFAULT_FORMAT": "json",
+    "UNAUTHENTICATED_USER": None,
+    "URL_FORMAT_OVERRIDE": None,
+}
+SPECTACULAR_SETTINGS = {
+    "TITLE": "Trainbeat",
+    "DESCRIPTION": "Heartbeats in; runs, curves and alerts out. Every route works with or without a final slash.",
+    "VERSION": version("trainbeat-server"),
+    "SCHEMA_PATH_PREFIX": "/api/v1",
+    "COMPONENT_SPLIT_REQUEST": True,
+    "POSTPROCESSING_HOOKS": [],
+    "SERVE_INCLUDE_SCHEMA": False,
+    "SERVE_AUTHENTICATION": [],
+    "SWAGGER_UI_DIST": "SIDECAR",
+    "SWAGGER_UI_FAVICON_HREF": "SIDECAR",
+    "SWAGGER_UI_SETTINGS": {"deepLinking": True, "validatorUrl": None},
+}
+
+LOGGING = {
+    "version": 1,
+    "disable_existing_loggers": False,
+    "formatters": {"line": {"format": "%(asctime)s %(levelname)s %(name)s: %(message)s"}},
+    "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "line"}},
+    # A 503 is an answer, whose cause is logged where it is found.
+    "filters": {"crashes": {"()": "django.utils.log.CallbackFilter", "callback": lambda record: record.exc_info}},
+    "root": {
+        "handlers": ["stderr"],
+        "level": environment.choice("TRAINBEAT_LOG_LEVEL", "warning", "error", "info").upper(),
+    },
+    "loggers": {
+        "django": {"handlers": [], "level": "ERROR"},
+        "django.request": {"filters": ["crashes"]},
+        # These two would log webhook URLs, which are secrets.
+        "apprise": {"level": "CRITICAL"},
+        "urllib3": {"level": "CRITICAL"},
+    },
+}

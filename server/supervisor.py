@@ -1,0 +1,87 @@
+"""Keeping child processes running, and leaving none behind."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from types import FrameType
+
+SUPERVISED = "TRAINBEAT_SUPERVISED"
+GRACE_SECONDS = 5
+LONGEST_WAIT_SECONDS = 15
+
+
+class Child:
+    def __init__(self, *arguments: str, env: dict[str, str] | None = None) -> None:
+        self.arguments, self.env = arguments, env or {}
+        self.process: subprocess.Popen[bytes] | None = None
+        self.started = self.due = self.wait = 0.0
+
+    def keep_running(self, now: float) -> None:
+        if self.process and (code := self.process.poll()) is not None:
+            self.kill()
+            self.wait = 0.5 if now - self.started > 10 else min(2 * self.wait + 0.5, LONGEST_WAIT_SECONDS)
+            self.due = now + self.wait
+            how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+            print(f"trainbeat-server: {self.arguments[0]} {how}; restarting it", file=sys.stderr, flush=True)
+        if self.process is None and now >= self.due:
+            self.started = now
+            self.process = subprocess.Popen(
+                # -P: a `server.py` in the current directory must not stand in for our package.
+                [sys.executable, "-P", "-m", "server", *self.arguments],
+                env=os.environ | self.env | {SUPERVISED: "1"},
+                stdin=subprocess.PIPE,
+                process_group=0,
+            )
+
+    def kill(self) -> None:
+        """The whole group: a web process's workers would otherwise outlive it and hold the port."""
+        if self.process:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.communicate()
+            self.process = None
+
+
+class Supervisor:
+    def __init__(self) -> None:
+        self.children: list[Child] = []
+        self.stopping = False
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # under nohup, stay
+                signal.signal(number, self._ask_to_stop)
+
+    def _ask_to_stop(self, number: int, frame: FrameType | None) -> None:
+        self.stopping = True
+
+    def watch(self) -> bool:
+        """One round of restarts. False once it is time to stop."""
+        for child in self.children:
+            child.keep_running(time.monotonic())
+        time.sleep(0.1)
+        return not self.stopping
+
+    def stop(self) -> None:
+        running = [child.process for child in self.children if child.process]
+        for process in running:
+            process.terminate()
+        deadline = time.monotonic() + GRACE_SECONDS
+        for process in running:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(max(0, deadline - time.monotonic()))
+        for child in self.children:
+            child.kill()
+
+
+def die_with_supervisor() -> None:
+    """In a child: its standard input closes when the supervisor is gone, even by SIGKILL."""
+
+    def wait() -> None:
+        os.read(0, 1)
+        os.killpg(0, signal.SIGKILL)
+
+    if os.environ.pop(SUPERVISED, None):
+        threading.Thread(target=wait, name="supervisor", daemon=True).start()

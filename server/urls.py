@@ -1,0 +1,27 @@
+from django.http import HttpRequest, JsonResponse
+from django.urls import include, path, re_path
+from django.views.decorators.csrf import csrf_exempt
+from drf_spectacular.views import SpectacularAPIView, SpectacularSwaggerSplitView
+from rest_framework.negotiation import DefaultContentNegotiation
+
+from server import health, metrics, pulse
+
+
+@csrf_exempt
+def no_such_route(request: HttpRequest) -> JsonResponse:
+    return JsonResponse({"detail": "There is no such route; /api/docs lists them."}, status=404)
+
+
+urlpatterns = [
+    path("api/v1/", include("heartbeat.api.urls")),
+    path("api/v1/", include("alerts.api.urls")),
+    path("api/schema", SpectacularAPIView.as_view(content_negotiation_class=DefaultContentNegotiation), name="schema"),
+    path("api/docs", SpectacularSwaggerSplitView.as_view()),
+    re_path(r"^api/", no_such_route),
+    path("healthz", health.healthz),
+    path("readyz", health.readyz),
+    path("metrics", metrics.MetricsView.as_view()),
+    path("pulse", pulse.receive),
+    path("", include("alerts.urls")),
+    path("", include("dashboard.urls")),
+]
