@@ -1,0 +1,107 @@
+"""Drives the evaluator as a worker does, with its state saved and loaded between passes."""
+
+import random
+
+from alerts.rules.base import NEVER, Scene
+from alerts.rules.config import check, resolve
+from alerts.rules.evaluator import OPEN, RESOLVE, Evaluator
+from heartbeat.beats import PING, TRAIN_METRICS, WORK_TYPES, Batch, Beat
+
+
+def noisy(level, count, noise=0.02, seed=0):
+    chance = random.Random(seed)
+    return [level + chance.gauss(0, noise) for _ in range(count)]
+
+
+class Watcher:
+    def __init__(self, rules=None):
+        layer, mistakes = check(rules or {})
+        assert not mistakes
+        self.config = resolve([("test", layer)])
+        self.saved, self.attempt, self.highest, self.due = b"", 1, -1, NEVER
+        self.events = []  # (when, event)
+
+    def post(self, now, beats, rank=0):
+        self.wait_until(now)
+        for beat in beats:
+            beat.progress = beat.step > self.highest or (beat.msg_type in WORK_TYPES and beat.step == self.highest)
+            self.highest = max(self.highest, beat.step)
+        self.judge(now, Batch(1, self.attempt, rank, f"n{rank // 2}", now, beats))
+
+    def wait_until(self, now):
+        while self.due < now:
+            self.judge(self.due)
+
+    def judge(self, now, batch=None):
+        self.evaluator = evaluator = Evaluator(self.saved)
+        evaluator.enter(Scene(attempt_id=self.attempt, now=now, ranks=[]), self.config)
+        if batch:
+            evaluator.feed(batch)
+        evaluator.judge()
+        self.due, self.saved = evaluator.due(), evaluator.save()
+        self.events += [(now, event) for event in evaluator.events]
+
+    def restart(self):
+        self.attempt, self.highest = self.attempt + 1, -1
+
+    @property
+    def opened(self):
+        return [(now, event) for now, event in self.events if event.kind == OPEN]
+
+    @property
+    def story(self):
+        """Such as ["spike at 200", "spike over"]."""
+        return [
+            f"{event.verdict.cause} at {event.verdict.step}" if event.kind == OPEN else f"{event.rule} over"
+            for _, event in self.events
+            if event.kind in (OPEN, RESOLVE)
+        ]
+
+    @property
+    def limit(self):
+        return self.evaluator.memory.life.limit()
+
+
+class Job:
+    """Speaks as the client does: what it has logged, and a ping, every 10 s."""
+
+    def __init__(self, watcher, pings=True, clock_error=0.0):
+        self.watcher, self.pings, self.clock_error = watcher, pings, clock_error
+        self.now, self.step, self.posted = 0.0, 0, 0.0
+        self.buffer = []
+
+    def beat(self, kind, **fields):
+        return Beat(kind, self.step, self.now + self.clock_error, **fields)
+
+    def flush(self, **ping):
+        beats, self.buffer, self.posted = [*self.buffer, *[self.beat(PING, **ping)] * self.pings], [], self.now
+        if beats:
+            self.watcher.post(self.now, beats)
+
+    def train(self, seconds, step_time=1.0, connected=True, stride=1):
+        for _ in range(round(seconds / step_time)):
+            self.now, self.step = self.now + step_time, self.step + stride
+            self.buffer.append(self.beat(TRAIN_METRICS, metrics={"loss": 2.0}))
+            if connected and self.now - self.posted >= 10:
+                self.flush()
+        return self
+
+    def pause(self, seconds, stack=lambda now: "", **ping):
+        """The training thread is elsewhere, and pings go on."""
+        self.flush(**ping)
+        for _ in range(round(seconds / 10)):
+            self.now += 10
+            self.flush(text=stack(self.now), **ping)
+        return self
+
+    def freeze(self, seconds, **ping):
+        """Nothing is sent."""
+        self.flush(**ping)
+        self.now += seconds
+        self.watcher.wait_until(self.now)
+        return self
+
+    def stalls(self):
+        """Each stall's cause, and how long after the last sign of progress or life it fired."""
+        stalls = [(now, event.verdict) for now, event in self.watcher.opened if event.rule == "stall"]
+        return [(verdict.cause, round(now - verdict.since)) for now, verdict in stalls]

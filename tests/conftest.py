@@ -1,0 +1,96 @@
+import os
+from contextlib import ExitStack
+
+import pytest
+from django.conf import settings
+from hypothesis import HealthCheck
+from hypothesis import settings as hypothesis_settings
+from playwright.sync_api import sync_playwright
+from rest_framework.test import APIClient
+
+from heartbeat.tokens import create_token
+from tests.support.server import Server
+from tests.support.services import Postgres, Redis, find_program
+
+hypothesis_settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+hypothesis_settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"nothing may be skipped in CI: {report.longrepr}"
+    return report
+
+
+def program(*names):
+    return next(filter(None, map(find_program, names)), None) or pytest.skip(f"{names[0]} is not installed")
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    program("initdb")
+    with Postgres() as service:
+        yield service
+
+
+@pytest.fixture(scope="session")
+def django_db_modify_db_settings(request):
+    if settings.STACK == "postgres":
+        settings.DATABASES["default"]["PORT"] = request.getfixturevalue("postgres").port
+
+
+def _new_server(request, cleanup, folder, stack, env):
+    redis = None
+    if stack == "postgres":
+        program("redis-server")
+        redis = cleanup.enter_context(Redis())
+        env = {"DATABASE_URL": request.getfixturevalue("postgres").new_database(), "REDIS_URL": redis.url} | env
+    server = cleanup.enter_context(Server(folder, **env))
+    server.redis = redis
+    cleanup.callback(lambda: print(server.log))
+    return server
+
+
+@pytest.fixture
+def new_server(request, tmp_path_factory):
+    """Makes a Server, not yet started, with a database and broker of its own. Keywords are environment variables."""
+    with ExitStack() as cleanup:
+        yield lambda stack=settings.STACK, **env: _new_server(
+            request, cleanup, tmp_path_factory.mktemp("server"), stack, env
+        )
+
+
+@pytest.fixture(scope="module")
+def server(request, tmp_path_factory):
+    """A running server that a module's tests share."""
+    with ExitStack() as cleanup:
+        yield _new_server(request, cleanup, tmp_path_factory.mktemp("server"), settings.STACK, {}).up()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """Playwright runs an event loop, so a module that uses this cannot also use the ORM."""
+    path = program("chromium", "chromium-browser", "google-chrome")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
+
+
+@pytest.fixture
+def api_with(db):
+    """Makes an in-process API client that holds a new token."""
+
+    def make(scope="admin", cluster=None, user=None):
+        client = APIClient()
+        client.credentials(HTTP_AUTHORIZATION=f"Bearer {create_token(scope, scope, 0, cluster, user)}")
+        return client
+
+    return make
+
+
+@pytest.fixture
+def api(api_with):
+    return api_with()

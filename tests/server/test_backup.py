@@ -1,0 +1,53 @@
+import time
+
+import pytest
+
+from server.management.commands.restore import QUIET_SECONDS
+from tests.support.services import kill_tree, wait_for
+
+pytestmark = pytest.mark.once
+
+
+def everything(server):
+    runs = [server.get(f"runs/{run['id']}") for run in server.get("runs")["results"]]
+    exports = [
+        sorted(server.session.get(f"{server.url}/api/v1/runs/{run['id']}/export.csv").iter_lines()) for run in runs
+    ]
+    lists = [server.get(route)["results"] for route in ("alerts", "rules", "silences")]
+    return [{key: value for key, value in run.items() if key != "url"} for run in runs], exports, lists
+
+
+def test_a_backup_moves_a_running_embedded_server_to_postgres_whole_and_back(new_server, tmp_path):
+    public = {"TRAINBEAT_PUBLIC_URL": "http://trainbeat.example.com"}
+    embedded = new_server("embedded", **public).up()
+    beats = [{"step": step, "loss": None if step > 4998 else 1 / (step + 1), "损失": step} for step in range(5000)]
+    batch = {"run": "llama", "process": "p", "seq": 0, "config": {"seed": 2**70}, "heartbeats": beats}
+    run_id = embedded.post("heartbeats", batch)["run_id"]
+    embedded.post("heartbeats", {"run": "done", "heartbeats": [*beats[:9], {"msg_type": "end", "status": "finished"}]})
+    embedded.post(f"alerts/{wait_for(lambda: embedded.alerts(run_id))[0]['id']}/ack")
+    embedded.post("silences", {"run_id": run_id, "ends": time.time() + 3600})
+    embedded.post("rules", {"name": "stall", "params": {"after": "2h"}})
+    before = everything(embedded)
+    made = embedded.run("backup", tmp_path / "first")
+    assert "100%" in made.stderr
+    assert (tmp_path / "first").stat().st_mode & 0o077 == 0
+    assert "--replace" in embedded.run("restore", tmp_path / "first").stderr
+    assert "Stop it" in embedded.run("restore", "--replace", tmp_path / "first").stderr
+    kill_tree(embedded.process)
+
+    postgres = new_server("postgres", **public)
+    postgres.run("restore", tmp_path / "first").check_returncode()
+    assert everything(postgres.up()) == before
+    postgres.post("heartbeats", batch)
+    assert everything(postgres) == before
+    assert postgres.post("heartbeats", {"run": "new", "loss": 1})["run_id"] == 3
+
+    after = everything(postgres)
+    postgres.run("backup", tmp_path / "second").check_returncode()
+    time.sleep(QUIET_SECONDS)
+    whole = (tmp_path / "second").read_bytes()
+    for damaged in (b"", b"hello", whole[:-5], whole[:500] + b"\0\0\0\0" + whole[504:]):
+        (tmp_path / "damaged").write_bytes(damaged)
+        assert "damaged, cut short or not" in embedded.run("restore", "--replace", tmp_path / "damaged").stderr
+    embedded.run("restore", "--replace", tmp_path / "second").check_returncode()
+    assert everything(embedded.up()) == after

@@ -1,0 +1,82 @@
+import pytest
+
+from alerts.engine import sweep
+from alerts.models import Alert
+from heartbeat import lifecycle
+from heartbeat.ingest import ingest, parse
+from heartbeat.models import Run
+from server.demo.director import Director
+from tests.support.jobs import START, fetch_run
+from tests.support.services import wait_for
+
+
+class Stage:
+    """Plays the demo in-process, on a clock of its own."""
+
+    def __init__(self, now):
+        self.now, self.director = now, Director(now)
+        self.director.begin(self.post)
+
+    def post(self, body):
+        reply = ingest(parse(body, self.now), self.now)
+        assert reply.rejected == []
+        return {"stop": reply.stop}
+
+    def play(self, seconds):
+        for _ in range(seconds // 2):
+            sweep(self.now)
+            self.now += 2
+            self.director.tick(self.post, self.now)
+        sweep(self.now)
+        return self
+
+
+def alerts():
+    return set(Alert.objects.values_list("run__name", "rule", "state"))
+
+
+def test_within_a_minute_the_demo_shows_each_kind_of_trouble_and_no_false_alarm(db):
+    Stage(START).play(44)
+    assert alerts() == {
+        ("qwen-14b-sft", "stall", "firing"),
+        ("vit-l-fp16", "nan", "firing"),
+        ("bert-long-context", "crash", "firing"),
+        ("dlrm-nightly", "stall", "firing"),
+        ("moe-8x7b", "straggler", "firing"),
+        ("moe-8x7b", "spike", "resolved"),
+        ("llama-7b-pretrain", "spike", "resolved"),
+    }
+    assert "rank 5" in Alert.objects.get(run__name="qwen-14b-sft").summary
+    assert set(Run.objects.values_list("state", flat=True)) == {"running", "stalled", "failed", "lost", "finished"}
+    attempts = fetch_run("llama-7b-pretrain").attempts.order_by("number")
+    assert list(attempts.values_list("status", "world_size")) == [("terminated", 8), ("", 8)]
+    assert all(labels["demo"] == "true" for labels in Run.objects.values_list("labels", flat=True))
+
+
+def test_a_demo_job_obeys_the_stop_button(db):
+    stage = Stage(START)
+    lifecycle.request_stop(fetch_run("llama-7b-pretrain").attempt, "enough", stage.now)
+    stage.play(8)
+    assert fetch_run("llama-7b-pretrain").state == "stopped"
+
+
+def test_a_second_demo_resumes_the_live_jobs_and_makes_nothing_twice(db):
+    first = Stage(START).play(10)
+    first.director.finish(first.post, first.now)
+    assert not Run.objects.filter(state__in=["running", "stalled"]).exists()
+    runs, before = Run.objects.count(), fetch_run("whisper-distill").attempt
+    Stage(START + 3600).play(10)
+    after = fetch_run("whisper-distill").attempt
+    assert (Run.objects.count(), after.number, after.first_step) == (runs, 2, before.step + 1)
+    assert fetch_run("retinanet-1").attempt_count == fetch_run("bert-long-context").attempt_count == 1
+
+
+@pytest.mark.once
+def test_up_with_demo_posts_through_the_api_and_ends_its_jobs_on_the_way_out(new_server):
+    server = new_server().up("--demo")
+    wait_for(lambda: {"nan", "stall"} <= {alert["rule"] for alert in server.get("alerts")["results"]}, 180, "alerts")
+    server.process.terminate()
+    server.process.wait(60)
+    server.up()
+    assert server.find_run("whisper-distill")["state"] == "stopped"
+    assert "Traceback" not in server.log

@@ -1,0 +1,61 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import requests
+from django.core.exceptions import ImproperlyConfigured
+from kombu import Connection, Producer
+
+from server import environment
+from server.broker import Transport
+from tests.support.services import wait_for
+
+pytestmark = pytest.mark.once
+
+
+def test_a_folder_is_looked_up_by_its_deepest_mount(tmp_path):
+    mounts = tmp_path / "mounts"
+    mounts.write_text("/dev/a / ext4 rw 0 0\nnas:/h /my\\040home nfs4 rw 0 0\n/dev/b /my\\040home/local xfs rw 0 0\n")
+    folders = ["/my home/ada", "/my home/local/ada", "/my homework"]
+    assert [environment.filesystem_of(tmp_path / folder, mounts) for folder in folders] == ["nfs4", "xfs", "ext4"]
+
+
+def test_a_data_folder_on_a_network_is_refused_with_a_command_that_works(monkeypatch):
+    monkeypatch.setattr(environment, "filesystem_of", lambda folder: "lustre")
+    with pytest.raises(ImproperlyConfigured, match=r"on lustre.*TRAINBEAT_DATA_DIR=/var/tmp/\S+ \S+ up --port 9$"):
+        environment.prepare_data_dir(["up", "--port", "9"])
+
+
+def test_the_broker_delivers_every_message_while_it_is_being_written_to(tmp_path):
+    options = dict.fromkeys(["data_folder_in", "data_folder_out", "control_folder"], str(tmp_path))
+    (tmp_path / "0_emptied_by_a_power_cut.q.msg").touch()
+
+    def queue():
+        return Connection(transport=Transport, transport_options=options | {"polling_interval": 0}).SimpleQueue("q")
+
+    def publish(sender):
+        for number in range(500):
+            Producer(sender.channel).publish(number, routing_key="q")  # with no exchange, as Celery does
+
+    receiver = queue()
+    threading.Thread(target=publish, args=[queue()]).start()
+    assert sorted(receiver.get(timeout=30).payload for _ in range(500)) == list(range(500))
+
+
+def test_twenty_jobs_post_at_once_and_the_database_is_never_locked(new_server):
+    server = new_server("embedded").up()
+
+    def job(number):
+        session = requests.Session()
+        session.headers.update(server.session.headers)
+        for step in range(50):
+            body = {"run": f"job-{number}", "step": step, "loss": 1 / (step + 1), "process": "p", "seq": step}
+            session.post(f"{server.url}/api/v1/heartbeats", json=body).raise_for_status()
+        end = {"run": f"job-{number}", "msg_type": "end", "status": "failed", "process": "p"}
+        return session.post(f"{server.url}/api/v1/heartbeats", json=end).json()["run_id"]
+
+    with ThreadPoolExecutor(20) as pool:
+        run_ids = list(pool.map(job, range(20)))
+    wait_for(lambda: len(server.get("alerts")["results"]) == 20, what="every crash to be seen")
+    assert all(server.series(run_id, "loss")[0]["step"] == list(range(50)) for run_id in run_ids)
+    assert "locked" not in server.log

@@ -1,0 +1,102 @@
+import os
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import psycopg
+import pytest
+import requests
+
+from tests.conftest import program
+from tests.support.faults import endure
+from tests.support.services import Postgres, wait_for
+
+pytestmark = pytest.mark.once
+
+
+@pytest.mark.timeout(600)
+def test_killing_each_part_once_loses_and_doubles_nothing():
+    program("initdb"), program("redis-server")
+    report = endure(kills=5, seed=1)
+    assert report.points > 10_000
+    assert not any(report.failures.values()), report.failures
+
+
+def test_ingest_goes_on_while_redis_is_hung_or_down_and_the_rules_catch_up(new_server):
+    server = new_server("postgres").up()
+    for number, fault in enumerate([lambda: server.redis.process.send_signal(signal.SIGSTOP), server.redis.kill]):
+        fault()
+        for step in range(50):
+            run_id = server.post("heartbeats", {"run": "r", "step": 50 * number + step, "loss": None})["run_id"]
+    server.redis.start()
+    assert [alert["rule"] for alert in wait_for(lambda: server.alerts(run_id), 120)] == ["nan"]
+    assert server.series(run_id, "loss")[0]["count"] == 100
+
+
+def assert_unavailable(server):
+    reply = server.session.post(f"{server.url}/api/v1/heartbeats", json={"run": "r", "loss": 1}, timeout=60)
+    assert (reply.status_code, reply.headers["Retry-After"]) == (503, "5")
+
+
+def test_without_its_database_the_server_says_503_and_a_job_spools(new_server):
+    program("initdb")
+    with Postgres() as postgres:
+        server = new_server("postgres", DATABASE_URL=postgres.new_database()).up()
+        postgres.kill()
+        assert_unavailable(server)
+        assert (server.answers("healthz"), server.answers("readyz")) == (True, False)
+        job = "import trainbeat\nwith trainbeat.init(run='spooled') as run: run.log({'loss': 2}, step=7)"
+        subprocess.run([sys.executable, "-c", job], env=os.environ | server.client_env, check=True)
+        postgres.start()
+        wait_for(lambda: server.answers("readyz"))
+        sync = [sys.executable, "-m", "trainbeat", "sync"]
+        wait_for(lambda: subprocess.run(sync, env=os.environ | server.client_env).returncode == 0)
+        assert server.series(server.find_run("spooled")["id"], "loss")[0]["step"] == [7]
+
+
+def test_a_full_postgres_gives_503(new_server):
+    server = new_server("postgres").up()
+    with psycopg.connect(server.env["DATABASE_URL"]) as connection:
+        # Filling a real disk takes privileges, so this raises the error that Postgres gives for one.
+        connection.execute("CREATE FUNCTION fail() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE disk_full; END'")
+        connection.execute("CREATE TRIGGER fail BEFORE INSERT ON heartbeat_inbox EXECUTE FUNCTION fail()")
+    assert_unavailable(server)
+
+
+def test_an_embedded_database_that_cannot_grow_gives_503_and_then_recovers(new_server):
+    server = new_server("embedded").up()
+    (worker,) = server.web_workers()
+    usual = worker.rlimit(psutil.RLIMIT_FSIZE)
+    worker.rlimit(psutil.RLIMIT_FSIZE, (0, usual[1]))
+    assert_unavailable(server)
+    worker.rlimit(psutil.RLIMIT_FSIZE, usual)
+    assert server.series(server.post("heartbeats", {"run": "r", "loss": 2})["run_id"], "loss")[0]["value"] == [2]
+
+
+def test_the_web_process_lifts_its_own_limit_on_open_files(new_server):
+    server = new_server("embedded")
+    server.command = ["sh", "-c", 'ulimit -Sn 256 && exec "$@"', "sh", *server.command]
+    soft, hard = server.up().web_workers()[0].rlimit(psutil.RLIMIT_NOFILE)
+    assert soft == hard > 256
+
+
+def test_a_standing_queue_gets_429(new_server):
+    server = new_server("postgres", TRAINBEAT_WEB_WORKERS="1").up()
+    with psycopg.connect(server.env["DATABASE_URL"]) as connection:
+        connection.execute(
+            "CREATE FUNCTION slow() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_sleep(0.5); RETURN NEW; END'"
+        )
+        connection.execute("CREATE TRIGGER slow BEFORE INSERT ON heartbeat_inbox FOR EACH ROW EXECUTE FUNCTION slow()")
+    statuses, deadline = set(), time.monotonic() + 90
+
+    def post(run):
+        url, headers = f"{server.url}/api/v1/heartbeats", server.session.headers
+        while 429 not in statuses and time.monotonic() < deadline:
+            statuses.add(requests.post(url, json={"run": run, "loss": 1}, headers=headers, timeout=60).status_code)
+
+    with ThreadPoolExecutor(32) as pool:
+        list(pool.map(post, map("run-{}".format, range(32))))
+    assert statuses == {200, 429}

@@ -1,0 +1,133 @@
+"""Real Postgres and Redis servers of our own, on free ports of this machine."""
+
+import glob
+import itertools
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import psycopg
+import redis
+
+TOOLS = Path(__file__).parents[2] / ".tools"
+
+
+def find_program(name):
+    # Debian keeps Postgres's programs off the path.
+    folders = [*sorted(glob.glob("/usr/lib/postgresql/*/bin"), reverse=True), os.environ["PATH"], f"{TOOLS}/conda/bin"]
+    return shutil.which(name, path=os.pathsep.join(folders))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def wait_for(condition, seconds=60, what=None):
+    """Poll until `condition()` gives something true, and return that."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"waited {seconds} s for {what or condition}")
+        time.sleep(0.1)
+    return result
+
+
+def kill_tree(process):
+    """SIGKILL a process that we started, and everything that it started."""
+    with suppress(psutil.NoSuchProcess):
+        parent = psutil.Process(process.pid)
+        parent.suspend()  # so that it starts no more
+        for member in [*parent.children(recursive=True), parent]:
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
+    process.wait()
+
+
+class Service:
+    process = None
+    user = None
+
+    def __init__(self):
+        self.port = free_port()
+        self.folder = Path(tempfile.mkdtemp(prefix="trainbeat-service-"))
+
+    def start(self):
+        def ready():
+            if self.process is None or self.process.poll() is not None:
+                with open(self.folder / "log", "ab") as log:
+                    self.process = subprocess.Popen(
+                        self.command(), cwd=self.folder, user=self.user, stdout=log, stderr=log
+                    )
+            return self.answers()
+
+        wait_for(ready, what=f"{type(self).__name__} to start")
+        return self
+
+    def kill(self):
+        if self.process and self.process.poll() is None:
+            kill_tree(self.process)
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *error):
+        if self.process and self.process.poll() is None:
+            self.process.send_signal(signal.SIGCONT)
+            self.process.send_signal(self.stop_signal)
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(10)
+        self.kill()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+class Postgres(Service):
+    stop_signal = signal.SIGQUIT
+
+    def __init__(self, durable=False):
+        super().__init__()
+        self.durable, self.numbers = durable, itertools.count(1)
+        if os.geteuid() == 0:  # Postgres refuses to run as root
+            self.user = "nobody"
+            shutil.chown(self.folder, self.user)
+        command = [find_program("initdb"), "-D", "data", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-locale"]
+        subprocess.run([*command, "--no-sync"], cwd=self.folder, user=self.user, check=True, capture_output=True)
+
+    def command(self):
+        options = ["-p", str(self.port), "-h", "127.0.0.1", "-k", "", "-N", "200", *([] if self.durable else ["-F"])]
+        return [find_program("postgres"), "-D", "data", *options]
+
+    def url(self, name="postgres"):
+        return f"postgres://postgres@127.0.0.1:{self.port}/{name}"
+
+    def answers(self):
+        with suppress(psycopg.OperationalError), psycopg.connect(self.url()):
+            return True
+
+    def new_database(self):
+        name = f"database_{next(self.numbers)}"
+        with psycopg.connect(self.url(), autocommit=True) as connection:
+            connection.execute(f"CREATE DATABASE {name}")
+        return self.url(name)
+
+
+class Redis(Service):
+    stop_signal = signal.SIGTERM
+
+    @property
+    def url(self):
+        return f"redis://127.0.0.1:{self.port}/0"
+
+    def command(self):
+        return [find_program("redis-server"), "--port", str(self.port), "--bind", "127.0.0.1", "--save", ""]
+
+    def answers(self):
+        with suppress(OSError), socket.create_connection(("127.0.0.1", self.port), 1):
+            return redis.Redis.from_url(self.url).ping()
