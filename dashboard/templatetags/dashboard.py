@@ -1,4 +1,5 @@
 import math
+import re
 from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import urlencode
@@ -43,6 +44,14 @@ def percent(share: float | None) -> str:
 @register.filter
 def said(text: Any) -> str:
     return words.said(text) if text else ""
+
+
+@register.filter
+def with_code(text: str) -> str:
+    """Shows what stands between backticks as code."""
+    plain, *rest = re.split(r"`([^`]+)`", text)
+    pairs = zip(rest[::2], rest[1::2], strict=True)
+    return format_html("{}{}", plain, format_html_join("", "<code>{}</code>{}", pairs))
 
 
 @register.filter

@@ -17,6 +17,7 @@ from dashboard.views.run import heading
 from heartbeat import limits
 from heartbeat.api.bodies import unpacked
 from heartbeat.ingest import Unusable
+from heartbeat.ingest.admission import Busy
 from heartbeat.mlperf.report import Report, report
 from heartbeat.mlperf.upload import NoEvents, upload
 
@@ -74,7 +75,7 @@ def _take(request: Request, form: UploadForm, file: UploadedFile) -> int | None:
         stored = upload(
             unpacked(iter(file.chunks()), limits.LOG_BYTES), request.now, owner=request.user.username, **about
         )
-    except (Unusable, limits.PastLimit, PermissionDenied) as error:
+    except (Unusable, Busy, limits.PastLimit, PermissionDenied) as error:
         form.add_error("logs", f"{file.name}: {words.said(error.note) if isinstance(error, NoEvents) else error}")
         return None
     text = _("%(file)s: read %(n)s events.") if stored.added else _("%(file)s had been uploaded before.")

@@ -20,7 +20,6 @@ from heartbeat.api.errors import errors
 from heartbeat.api.formats import json_response
 from heartbeat.api.runs import visible_run
 from heartbeat.api.senders import IngestReplySerializer
-from heartbeat.ingest.admission import gate
 from heartbeat.mlperf.download import log_of
 from heartbeat.mlperf.parser import as_name
 from heartbeat.mlperf.report import Report, report
@@ -81,8 +80,7 @@ class Upload(APIView):
         actor, asked = actor_of(request), _asked(UploadQuery, request)
         asked["cluster"] = cluster_for(actor, asked.get("cluster"))
         blocks = body_blocks(request, limits.LOG_BYTES)
-        with gate.uploading():
-            return json_response(upload(blocks, time.time(), owner=actor.username or "", **asked))
+        return json_response(upload(blocks, time.time(), owner=actor.username or "", **asked))
 
 
 class MlperfNoteSerializer(serializers.Serializer):

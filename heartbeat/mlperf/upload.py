@@ -16,6 +16,7 @@ from heartbeat import beats, lifecycle
 from heartbeat.beats import Beat
 from heartbeat.ingest import Message, Rejection, Reply, Unusable, ingest, placement, values
 from heartbeat.ingest import mlperf as intake
+from heartbeat.ingest.admission import gate
 from heartbeat.ingest.part import describe
 from heartbeat.mlperf import archive
 from heartbeat.mlperf import record as records
@@ -65,7 +66,7 @@ def upload(
 ) -> Uploaded:
     """Call this outside any transaction. Without `run`, the name is the benchmark and a checksum."""
     about = _about(cluster, run, experiment, owner, target, mode)
-    with tempfile.TemporaryFile() as copy:
+    with gate.uploading(), tempfile.TemporaryFile() as copy:
         sections = survey(blocks, copy)
         first = sections[0]
         skipped = sum(section.tally.skipped for section in sections)

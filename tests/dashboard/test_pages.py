@@ -8,6 +8,7 @@ from django.db import OperationalError, connection
 from alerts.engine import sweep
 from alerts.models import Alert, Channel, Rule, Silence
 from heartbeat import lifecycle
+from heartbeat.ingest.admission import gate
 from heartbeat.models import Run
 from tests.dashboard.conftest import HOSTILE, job, losses, text_of
 from tests.heartbeat.mlperf.logs import heartbeats, launch
@@ -228,11 +229,26 @@ def test_an_upload_that_cannot_be_used_says_why_and_stores_nothing(person):
     assert Run.objects.count() == 1
 
 
+def test_an_upload_from_the_browser_waits_its_turn_too(admin):
+    with gate.uploading(), gate.uploading():
+        page = text_of(admin.post("/mlperf", {"cluster": "a100", "logs": log("a.gz", launch())}))
+    assert "a.gz: Other logs are being uploaded" in page
+    assert not Run.objects.exists()
+
+
 def test_a_rule_that_cannot_run_is_named_at_the_top_of_its_runs_page(admin):
     run = job()
     assert "notice warning" not in text_of(admin.get(f"/runs/{run.pk}"))
     Rule.objects.create(run=run, name="too-hot", params={"type": "threshold", "metric": "loss"})
-    assert "too-hot</a> · The rule needs `above` or `below`." in text_of(admin.get(f"/runs/{run.pk}"))
+    page = text_of(admin.get(f"/runs/{run.pk}"))
+    assert "too-hot</a> · The rule needs <code>above</code> or <code>below</code>." in page
+
+
+def test_markup_in_a_rules_problem_stays_text(admin):
+    run = job()
+    Rule.objects.create(run=run, name="odd", params={"type": "threshold", "metric": "<i>`<b>`<u>`", "above": 1})
+    page = text_of(admin.get(f"/runs/{run.pk}/rules"))
+    assert "The metric &lt;i&gt;<code>&lt;b&gt;</code>&lt;u&gt;` has not arrived." in page
 
 
 def test_an_attempt_that_was_sent_afterwards_shows_when_it_ended(admin):
