@@ -81,7 +81,7 @@ def die_with_supervisor() -> None:
 
     def wait() -> None:
         os.read(0, 1)
-        os.killpg(0, signal.SIGKILL)
+        os.killpg(os.getpid(), signal.SIGKILL)  # only a group that this process leads
 
     if os.environ.pop(SUPERVISED, None):
         threading.Thread(target=wait, name="supervisor", daemon=True).start()
