@@ -5,6 +5,7 @@ from django.db import InterfaceError, OperationalError
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
 from django.template.loader import render_to_string
 from django.utils.translation import get_language
+from django.views.defaults import page_not_found
 
 logger = logging.getLogger(__name__)
 Handler = Callable[[HttpRequest], HttpResponseBase]
@@ -46,9 +47,19 @@ class DatabaseOutage:
         return self.handler(request)
 
     def process_exception(self, request: HttpRequest, error: Exception) -> HttpResponse | None:
-        if not isinstance(error, OperationalError | InterfaceError):
-            return None
-        logger.error("The database failed a request: %s", str(error).partition("\n")[0])
-        # Without the request, whose user and messages would be read from the database.
-        page = render_to_string("503.html", {"LANGUAGE_CODE": get_language()})
-        return HttpResponse(page, status=503, headers={"Retry-After": "5"})
+        return _unavailable(error) if isinstance(error, OperationalError | InterfaceError) else None
+
+
+def not_found(request: HttpRequest, exception: Exception) -> HttpResponse:
+    """This page shows who is logged in, and is drawn where no middleware sees its errors."""
+    try:
+        return page_not_found(request, exception)
+    except (OperationalError, InterfaceError) as error:
+        return _unavailable(error)
+
+
+def _unavailable(error: Exception) -> HttpResponse:
+    logger.error("The database failed a request: %s", str(error).partition("\n")[0])
+    # Without the request, whose user and messages would be read from the database.
+    page = render_to_string("503.html", {"LANGUAGE_CODE": get_language()})
+    return HttpResponse(page, status=503, headers={"Retry-After": "5"})

@@ -7,6 +7,8 @@ from django.core.wsgi import get_wsgi_application
 from django.http import HttpRequest, HttpResponseBase
 from django.urls import resolve
 
+from server.stalled_bodies import WatchedInput
+
 INGEST = "/api/v1/heartbeats"
 
 
@@ -27,6 +29,7 @@ _site, _ingest = get_wsgi_application(), IngestHandler()
 
 
 def application(environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
+    environ["wsgi.input"] = WatchedInput(environ["wsgi.input"], environ["REMOTE_ADDR"])
     is_ingest = environ["PATH_INFO"].removesuffix("/") == INGEST
     response = (_ingest if is_ingest else _site)(environ, start_response)
     if not is_ingest:

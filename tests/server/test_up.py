@@ -32,10 +32,7 @@ def test_a_first_start_shows_working_secrets_once_restarts_dead_children_and_lea
     server.up()
     token = wait_for(lambda: re.search(rf"export TRAINBEAT_URL={server.url} TRAINBEAT_TOKEN=(\S+)", server.log))[1]
     password = re.search(r"Login +admin / (\S+)", server.log)[1]
-    browser = requests.Session()
-    browser.get(f"{server.url}/login")
-    form = {"username": "admin", "password": password, "csrfmiddlewaretoken": browser.cookies["csrftoken"]}
-    browser.post(f"{server.url}/login", data=form)
+    browser = server.log_in(password)
 
     before = descendants(server)
     for child in psutil.Process(server.process.pid).children():

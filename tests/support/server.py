@@ -81,6 +81,13 @@ class Server:
         assert reply.ok, reply.text
         return reply.json()
 
+    def log_in(self, password=password):
+        browser = requests.Session()
+        browser.get(f"{self.url}/login")
+        form = {"username": "admin", "password": password, "csrfmiddlewaretoken": browser.cookies["csrftoken"]}
+        browser.post(f"{self.url}/login", data=form)
+        return browser
+
     def web_workers(self):
         (web,) = [child for child in psutil.Process(self.process.pid).children() if "web" in child.cmdline()]
         return web.children()

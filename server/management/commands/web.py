@@ -9,7 +9,7 @@ from granian import Granian
 from granian.constants import HTTPModes, Interfaces
 from granian.log import LogLevels
 
-from server import listening, nudge, pulse, tuning
+from server import listening, nudge, pulse, stalled_bodies, tuning
 from server.wsgi import application
 
 
@@ -39,11 +39,12 @@ class Command(BaseCommand):
             workers_kill_timeout=3,
             log_level=LogLevels.error,
         )
-        server.serve(target_loader=partial(_start_worker, address.local_url), wrap_loader=False)
+        server.serve(target_loader=partial(_start_worker, address), wrap_loader=False)
 
 
-def _start_worker(local_url: str) -> Any:
+def _start_worker(address: listening.Address) -> Any:
     nudge.start()
-    pulse.start(local_url)
+    pulse.start(address.local_url)
+    stalled_bodies.start(address.port)
     tuning.collect_garbage_less()
     return application
