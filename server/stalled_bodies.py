@@ -10,9 +10,8 @@ import socket
 import struct
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
-from typing import IO
+from typing import Any
 
 logger = logging.getLogger(__name__)
 
@@ -23,24 +22,40 @@ QUIET = struct.Struct("44xI4xI")
 _reading: dict["WatchedInput", float] = {}  # since when
 
 
+class CutShort(BaseException):
+    """Half a form or log must not pass for the whole. Not an Exception, which Django would answer with 500."""
+
+
 class WatchedInput:
-    """Stands in for `wsgi.input`."""
+    """Stands in for `wsgi.input`, whose reads just come back short when the connection ends."""
 
-    def __init__(self, stream: IO[bytes], peer: str) -> None:
-        self._stream, self.peer = stream, peer
+    def __init__(self, environ: dict[str, Any]) -> None:
+        self._stream, self.peer = environ["wsgi.input"], environ["REMOTE_ADDR"]
+        self._missing = int(environ.get("CONTENT_LENGTH") or 0)
+        self.given_up = False  # the only sign that a chunked body, which has no length, was cut
 
-    def read(self, *size: int) -> bytes:
-        return self._watched(self._stream.read, size)
-
-    def readline(self, *size: int) -> bytes:
-        return self._watched(self._stream.readline, size)
-
-    def _watched(self, read: Callable[..., bytes], size: tuple[int, ...]) -> bytes:
+    def read(self, size: int | None = None) -> bytes:
         _reading[self] = time.monotonic()
         try:
-            return read(*size)
+            data: bytes = self._stream.read(size)
         finally:
             del _reading[self]
+        self._missing -= len(data)
+        if (size is None or len(data) < size) and (self._missing > 0 or self.given_up):
+            raise CutShort
+        return data
+
+    def readline(self, size: int = -1) -> bytes:
+        line = bytearray()
+        while len(line) != size and not line.endswith(b"\n") and (byte := self.read(1)):
+            line += byte
+        return bytes(line)
+
+
+def refuse(start_response: Any) -> list[bytes]:
+    """Not 400, which would tell a client not to send it again."""
+    start_response("408 Request Timeout", [("Content-Type", "application/json")])
+    return [b'{"detail": "Only part of the body arrived. Send it again."}']
 
 
 def start(port: int) -> None:
@@ -51,21 +66,23 @@ def _keep_watching(port: int) -> None:
     while True:
         time.sleep(1)
         overdue = time.monotonic() - PATIENCE_SECONDS
-        if peers := {body.peer for body, since in _reading.copy().items() if since < overdue}:
+        if bodies := [body for body, since in _reading.copy().items() if since < overdue]:
             with suppress(OSError):
-                _hang_up(peers, port)
+                _hang_up(bodies, port)
 
 
-def _hang_up(peers: set[str], port: int) -> None:
+def _hang_up(bodies: list[WatchedInput], port: int) -> None:
     """granian tells a request's address but not its connection, so all the quiet ones from that address go."""
+    peers = {body.peer for body in bodies}
     for descriptor in os.listdir("/proc/self/fd"):
         with suppress(OSError):  # not a connection, or closed since
             connection = socket.socket(fileno=int(descriptor))
             try:
                 if _is_quiet(connection, port) and (peer := connection.getpeername()[0]) in peers:
-                    # Both ways: a 400 for the half that came would tell the client not to send it again.
+                    for body in bodies:
+                        body.given_up |= body.peer == peer
                     connection.shutdown(socket.SHUT_RDWR)
-                    logger.warning("Hung up on %s, where a request's body stopped arriving", peer)
+                    logger.warning("Closed a silent connection from %s, since a body from there has stalled", peer)
             finally:
                 connection.detach()  # granian's to close
 

@@ -7,7 +7,7 @@ from django.core.wsgi import get_wsgi_application
 from django.http import HttpRequest, HttpResponseBase
 from django.urls import resolve
 
-from server.stalled_bodies import WatchedInput
+from server import stalled_bodies
 
 INGEST = "/api/v1/heartbeats"
 
@@ -29,9 +29,12 @@ _site, _ingest = get_wsgi_application(), IngestHandler()
 
 
 def application(environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
-    environ["wsgi.input"] = WatchedInput(environ["wsgi.input"], environ["REMOTE_ADDR"])
+    environ["wsgi.input"] = stalled_bodies.WatchedInput(environ)
     is_ingest = environ["PATH_INFO"].removesuffix("/") == INGEST
-    response = (_ingest if is_ingest else _site)(environ, start_response)
+    try:
+        response = (_ingest if is_ingest else _site)(environ, start_response)
+    except stalled_bodies.CutShort:
+        return stalled_bodies.refuse(start_response)
     if not is_ingest:
         return response
     body = list(response)  # granian sends a list in one piece, and anything else as a stream

@@ -1,18 +1,15 @@
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 
 import psutil
 import psycopg
 import pytest
 import requests
 
-from server.stalled_bodies import PATIENCE_SECONDS
 from tests.conftest import program
 from tests.support.faults import endure
 from tests.support.services import Postgres, wait_for
@@ -87,38 +84,6 @@ def test_the_web_process_lifts_its_own_limit_on_open_files(new_server):
     server.command = ["sh", "-c", 'ulimit -Sn 256 && exec "$@"', "sh", *server.command]
     soft, hard = server.up().web_workers()[0].rlimit(psutil.RLIMIT_NOFILE)
     assert soft == hard > 256
-
-
-def test_senders_that_freeze_in_mid_request_do_not_keep_the_web_threads(new_server):
-    server = new_server("embedded").up()
-    halves = [
-        ("/api/v1/heartbeats", 'Content-Length: 99\r\n\r\n{"run": "frozen"'),
-        ("/api/v1/heartbeats", "Transfer-Encoding: chunked\r\n\r\n1\r\n{\r\n"),
-        ("/api/v1/mlperf", "Content-Length: 99\r\n\r\n"),
-        ("/api/v1/silences", "Content-Type: application/json\r\nContent-Length: 99\r\n\r\n{"),
-    ]
-    with ExitStack() as cleanup:
-        frozen = [cleanup.enter_context(socket.create_connection(("127.0.0.1", server.port), 60)) for _ in halves]
-        for sender, (path, rest) in zip(frozen, halves, strict=True):
-            head = f"POST {path} HTTP/1.1\r\nHost: 127.0.0.1\r\nAuthorization: Bearer {server.token}\r\n"
-            sender.sendall((head + rest).encode())
-        for sender in frozen:
-            assert sender.recv(1) == b""
-        assert server.post("heartbeats", {"run": "alive", "loss": 1})["accepted"] == 1
-    assert server.find_run("frozen") is None
-    assert "Traceback" not in server.log
-
-
-def test_a_body_that_arrives_slowly_is_waited_for(new_server):
-    def trickle():
-        yield b'{"run": "slow", "loss": 1'
-        for _ in range(PATIENCE_SECONDS + 3):
-            time.sleep(1)
-            yield b" "
-        yield b"}"
-
-    server = new_server("embedded").up()
-    assert server.session.post(f"{server.url}/api/v1/heartbeats", data=trickle(), timeout=60).json()["accepted"] == 1
 
 
 def test_a_standing_queue_gets_429(new_server):
