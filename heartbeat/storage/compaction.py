@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import defaultdict
 from typing import Any
 
 from django.db import OperationalError, transaction
@@ -87,17 +88,17 @@ def _write(run_id: int, columns: dict[Key, Points], received: float) -> None:
     identity = ("metric_id", "attempt_id", "rank", "host", "device")
     among: dict[str, Any] = {name: list({key[place] for key in series}) for place, name in enumerate(identity[:3])}
     tails = prepared.select(Chunk, f"id, data, {', '.join(identity)}", {"count < %s": CHUNK_POINTS}, **among)
-    replaced = []
+    replaced, stored = [], defaultdict(list)
     for chunk_id, data, *fields in tails:
         if (key := tuple(fields)) in series:
-            series[key] = joined([codec.decode_points(data), series[key]])
+            stored[key].append(data)  # decoded a series at a time, as points take several times the room
             replaced.append(chunk_id)
     for start in range(0, len(replaced), PASS_ROWS):
         prepared.delete(Chunk, replaced[start : start + PASS_ROWS])
     chunks = [
         _chunk(ordered[start : start + CHUNK_POINTS], received=received, **dict(zip(identity, key, strict=True)))
         for key, points in series.items()
-        for ordered in [by_step(points)]
+        for ordered in [by_step(joined([*map(codec.decode_points, stored[key]), points]))]
         for start in range(0, len(ordered), CHUNK_POINTS)
     ]
     prepared.insert_many(Chunk, chunks)

@@ -18,5 +18,6 @@ class Command(BaseCommand):
         warnings.simplefilter("ignore", SecurityWarning)  # about root and pickled tasks, which we do not accept
         setup_logging.connect(lambda **kwargs: None, weak=False)  # keep Django's
         tuning.collect_garbage_less()
+        tuning.share_one_heap()
         alone = ["--without-gossip", "--without-mingle", "--without-heartbeat"]
         app.start(["--quiet", "worker", "--pool", "threads", "--concurrency", "8", *alone])
