@@ -21,6 +21,6 @@ def collect_garbage_less() -> None:
 
 
 def share_one_heap() -> None:
-    """Call before threads start. glibc gives each a heap of its own, which stays as large as its largest task."""
+    """For threads that start later. glibc would give each its own, which stays as large as its largest task."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
