@@ -6,6 +6,7 @@ from typing import Any
 from django.utils.translation import get_language, gettext_lazy
 from django.utils.translation import gettext as _
 
+from alerts.models import Alert
 from heartbeat.durations import format_duration
 
 # The most urgent first.
@@ -58,6 +59,10 @@ def in_chinese() -> bool:
 def said(text: Any) -> str:
     """What the rules or the MLPerf reader have worded in both languages."""
     return (in_chinese() and text.zh) or text.en
+
+
+def evidence(alert: Alert) -> str:
+    return (in_chinese() and alert.summary_zh) or alert.summary
 
 
 def duration(seconds: float | None) -> str:

@@ -44,3 +44,8 @@ class Batch(msgspec.Struct, gc=False):
     beats: list[Beat]
     backfill: bool = False  # history: no sign of life, and no alert
     wrapper: bool = False  # from `trainbeat run` or `trainbeat tail`, which watch the job from outside
+
+    @property
+    def source(self) -> int:
+        """Tells senders apart: a wrapper may have the same rank as a process that it watches."""
+        return -1 - self.rank if self.wrapper else self.rank

@@ -14,7 +14,7 @@ from alerts.models import Alert, Delivery, Event, Severity
 from heartbeat import limits
 from heartbeat.api.auth import actor_of
 from heartbeat.api.errors import errors
-from heartbeat.api.formats import TimeField
+from heartbeat.api.formats import TimeField, query_of
 
 
 class AlertSerializer(serializers.ModelSerializer):
@@ -95,9 +95,8 @@ class Alerts(generics.ListAPIView):
     queryset = Alert.objects.none()
 
     def get_queryset(self) -> QuerySet[Alert]:
-        asked = AlertFilter(data=self.request.query_params)
-        asked.is_valid(raise_exception=True)
-        return _visible(self.request).filter(**asked.validated_data)
+        asked = query_of(AlertFilter, self.request)
+        return _visible(self.request).filter(**asked)
 
 
 class AlertDetail(APIView):

@@ -6,6 +6,7 @@ from typing import Any
 from django.db.models import Q, QuerySet
 from drf_spectacular.utils import extend_schema
 from rest_framework import generics, serializers
+from rest_framework.permissions import SAFE_METHODS
 from rest_framework.request import Request
 from rest_framework.response import Response
 
@@ -82,7 +83,7 @@ class Channels(ChannelView, generics.ListCreateAPIView):
 class ChannelDetail(ChannelView, generics.RetrieveUpdateDestroyAPIView):
     def get_object(self) -> Channel:
         channel = super().get_object()
-        if self.request.method not in ("GET", "HEAD", "OPTIONS") and not channel.editable:
+        if self.request.method not in SAFE_METHODS and not channel.editable:
             raise Conflict("This channel comes from the operator's YAML or environment. Change it there.")
         return channel
 

@@ -5,6 +5,7 @@ from typing import Any
 from drf_spectacular.types import OpenApiTypes
 from drf_spectacular.utils import extend_schema_field
 from rest_framework import generics, serializers
+from rest_framework.permissions import SAFE_METHODS
 
 from alerts import routing
 from alerts.api import schemas
@@ -83,6 +84,6 @@ class Routes(RouteView, generics.ListCreateAPIView):
 class RouteDetail(RouteView, generics.RetrieveUpdateDestroyAPIView):
     def get_object(self) -> Route:
         route = super().get_object()
-        if self.request.method not in ("GET", "HEAD", "OPTIONS") and route.declared:
+        if self.request.method not in SAFE_METHODS and route.declared:
             raise Conflict("This route comes from the operator's YAML. Change it there.")
         return route

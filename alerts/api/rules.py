@@ -16,6 +16,7 @@ from alerts.models import Rule
 from alerts.rules.config import LONGEST_RULE_NAME
 from heartbeat.api.auth import actor_of
 from heartbeat.api.errors import Conflict, errors
+from heartbeat.api.formats import query_of
 from heartbeat.api.runs import controlled_run, visible_run
 from heartbeat.limits import NAME_CHARACTERS, STEP
 from heartbeat.models import Cluster, Run
@@ -84,9 +85,8 @@ class Rules(generics.ListAPIView):
     queryset = Rule.objects.none()
 
     def get_queryset(self) -> QuerySet[Rule]:
-        asked = RuleFilter(data=self.request.query_params)
-        asked.is_valid(raise_exception=True)
-        return visible_rules(self.request).filter(**asked.validated_data)
+        asked = query_of(RuleFilter, self.request)
+        return visible_rules(self.request).filter(**asked)
 
     @extend_schema(summary="Set a rule", responses={201: RuleSerializer, **errors(400, 404, 409)})
     def post(self, request: Request) -> Response:

@@ -5,6 +5,7 @@ from typing import Any
 
 from django.db.models import QuerySet
 from rest_framework import exceptions, generics, serializers
+from rest_framework.permissions import SAFE_METHODS
 
 from alerts import silences
 from alerts.api import schemas
@@ -12,7 +13,7 @@ from alerts.api.fields import DurationField, MatchField, Strict, checked
 from alerts.models import Silence
 from heartbeat import limits
 from heartbeat.api.auth import actor_of
-from heartbeat.api.formats import TimeField
+from heartbeat.api.formats import TimeField, query_of
 from heartbeat.api.runs import visible_run
 
 
@@ -75,9 +76,8 @@ class SilenceView(generics.GenericAPIView):
 @schemas.collection("silence", SilenceSerializer, SilenceFilter)
 class Silences(SilenceView, generics.ListCreateAPIView):
     def get_queryset(self) -> QuerySet[Silence]:
-        asked = SilenceFilter(data=self.request.query_params)
-        asked.is_valid(raise_exception=True)
-        lookup = "ends__lte" if asked.validated_data["ended"] else "ends__gt"
+        asked = query_of(SilenceFilter, self.request)
+        lookup = "ends__lte" if asked["ended"] else "ends__gt"
         return super().get_queryset().filter(**{lookup: time.time()})
 
 
@@ -85,7 +85,7 @@ class Silences(SilenceView, generics.ListCreateAPIView):
 class SilenceDetail(SilenceView, generics.RetrieveUpdateDestroyAPIView):
     def get_object(self) -> Silence:
         silence = super().get_object()
-        reading = self.request.method in ("GET", "HEAD", "OPTIONS")
+        reading = self.request.method in SAFE_METHODS
         if not (reading or silences.may_change(actor_of(self.request), silence)):
             raise exceptions.PermissionDenied("Only the run's owner or an operator may change this silence.")
         return silence

@@ -53,15 +53,18 @@ def config_of(run: Run) -> Config:
     return Layers([run.cluster_id], [run.pk]).config(run.cluster_id, run.attempt.rules if run.attempt else {}, run.pk)
 
 
+def config_below(cluster: Cluster | None, run: Run | None) -> Config:
+    """What is in force where this scope sets nothing."""
+    if run:
+        return Layers([run.cluster_id]).config(run.cluster_id, run.attempt.rules if run.attempt else {})
+    return Layers().config() if cluster else resolve(())
+
+
 @transaction.atomic
 def save_rules(rules: object, cluster: Cluster | None = None, run: Run | None = None) -> list[Rule]:
     """Set these rules for one scope, each replacing the scope's rule of that name. Raises BadRules."""
-    if run:
-        below = Layers([run.cluster_id]).config(run.cluster_id, run.attempt.rules if run.attempt else {})
-    else:
-        below = Layers().config() if cluster else resolve(())
     # A server or a cluster may set a part, such as a plateau's patience, and leave the metric to each run.
-    layer, mistakes = check(rules, below, complete=run is not None)
+    layer, mistakes = check(rules, config_below(cluster, run), complete=run is not None)
     scope: dict[str, Any] = {"cluster": None if run else cluster, "run": run}
     if Rule.objects.filter(**scope).exclude(name__in=layer).count() + len(layer) > limits.RULES:
         mistakes.append(Mistake("rules", f"one scope holds at most {limits.RULES} rules"))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from alerts.rules.base import CRITICAL, Rule, Scene, Spec, Verdict
-from alerts.rules.life import MOST_RANKS, source_of
+from alerts.rules.life import MOST_RANKS
 from alerts.rules.params import Params
 from alerts.rules.stall import hosts_of
 from alerts.rules.words import Text, capital, name_ranks
@@ -29,7 +29,7 @@ class Crash(Rule):
     def see(self, params: Params, batch: Batch, scene: Scene) -> Iterator[Verdict]:
         if not (self.sources or self.killed or scene.life.ends):
             return
-        source = source_of(batch)
+        source = batch.source
         for beat in batch.beats:
             if beat.msg_type == END and beat.status == "failed":
                 first = not self.sources

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import msgspec
 
-from alerts.rules.life import source_of
 from heartbeat.beats import Batch, Beat
 from heartbeat.losses import NOT_A_LOSS, loss_order
 
@@ -22,7 +21,7 @@ class Curve(msgspec.Struct, omit_defaults=True):
 
     def points(self, metric: str | None, batch: Batch) -> Iterator[tuple[Beat, float]]:
         """The batch's new values of `metric`, or else of the training loss."""
-        source, name = source_of(batch), metric or self.name
+        source, name = batch.source, metric or self.name
         for beat in batch.beats:
             value = beat.metrics.get(name)
             if value is None:

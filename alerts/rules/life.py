@@ -17,11 +17,6 @@ HAND_OVER = 60.0
 MOST_RANKS, MOST_PHASES = 4096, 32
 
 
-def source_of(batch: Batch) -> int:
-    """Tells senders apart: a wrapper may have the same rank as a process that it watches."""
-    return -1 - batch.rank if batch.wrapper else batch.rank
-
-
 class Limit(NamedTuple):
     seconds: float
     basis: str  # fixed, start_up, warm_up, learned, phase_declared, phase_learned or phase_new
@@ -91,7 +86,7 @@ class Life(msgspec.Struct, omit_defaults=True):
         return Life(self.rhythm.carried_over(), self.habits)
 
     def see(self, batch: Batch, kinds: set[str]) -> None:
-        source, beats, now = source_of(batch), batch.beats, batch.received
+        source, beats, now = batch.source, batch.beats, batch.received
         if not self.begun:
             self.begun, self.first, self.moved = True, source, now
         self.several |= source != self.first

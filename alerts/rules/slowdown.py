@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from statistics import median
 
 from alerts.rules.base import Rule, Scene, Spec, Verdict
-from alerts.rules.life import source_of
 from alerts.rules.params import ACTION, Param, Params
 from alerts.rules.words import Text, join, number
 from heartbeat.beats import PING, STAGE_TIME, WORK_TYPES, Batch, Beat
@@ -46,7 +45,7 @@ class Slowdown(Rule):
         return self.source is not None
 
     def see(self, params: Params, batch: Batch, scene: Scene) -> Iterator[Verdict]:
-        metric, source = params["metric"], source_of(batch)
+        metric, source = params["metric"], batch.source
         if source != self.source:
             if metric and (self.source is not None or not any(metric in beat.metrics for beat in batch.beats)):
                 return

@@ -124,7 +124,7 @@ def _marks(run: Run) -> list[dict[str, Any]]:
     marks: list[dict[str, Any]] = []
     alerts = run.alerts.exclude(step=None).select_related("attempt").defer("detail").order_by("-id")[:MOST_MARKS]
     for alert in alerts:
-        text = (words.in_chinese() and alert.summary_zh) or alert.summary
+        text = words.evidence(alert)
         attempt = alert.attempt.number if alert.attempt else None
         marks.append({"kind": alert.severity, "step": alert.step, "attempt": attempt, "text": f"{alert.rule}: {text}"})
     restarts = run.attempts.filter(number__gt=1).exclude(first_step=None).order_by("-number")[:MOST_MARKS]

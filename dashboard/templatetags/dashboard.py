@@ -67,7 +67,7 @@ def race_time(seconds: float | None) -> str:
 
 @register.filter
 def evidence(alert: Alert) -> str:
-    return (words.in_chinese() and alert.summary_zh) or alert.summary
+    return words.evidence(alert)
 
 
 @register.filter

@@ -107,7 +107,7 @@ def _event_text(event: Event, alert: Alert) -> str:
         return str(RESOLUTIONS.get(event.text, event.text))
     if event.kind == Event.Kind.UNSENT and not alert.deliveries.exists():
         return _("There was no channel to send it to.")
-    return (words.in_chinese() and event.text == alert.summary and alert.summary_zh) or event.text
+    return words.evidence(alert) if event.text == alert.summary else event.text
 
 
 @page()

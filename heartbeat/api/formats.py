@@ -1,4 +1,4 @@
-"""How values are written in replies."""
+"""How values are read from addresses, and written in replies."""
 
 import json
 from datetime import UTC, datetime
@@ -11,8 +11,15 @@ from drf_spectacular.types import OpenApiTypes
 from drf_spectacular.utils import extend_schema_field
 from numpy.typing import NDArray
 from rest_framework import negotiation, pagination, serializers
+from rest_framework.request import Request
 
 from heartbeat.ingest import values
+
+
+def query_of(form: type[serializers.Serializer], request: Request) -> dict[str, Any]:
+    query = form(data=request.query_params)
+    query.is_valid(raise_exception=True)
+    return query.validated_data
 
 
 def json_response(data: Any) -> HttpResponse:

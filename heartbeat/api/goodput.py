@@ -11,7 +11,7 @@ from rest_framework.views import APIView
 
 from heartbeat.api.auth import actor_of
 from heartbeat.api.errors import errors
-from heartbeat.api.formats import TimeField
+from heartbeat.api.formats import TimeField, query_of
 from heartbeat.api.runs import visible_run
 from heartbeat.goodput.report import PARTS, for_run, for_runs
 
@@ -79,9 +79,7 @@ class OfCluster(APIView):
         responses={200: ClusterGoodputSerializer, **errors(400)},
     )
     def get(self, request: Request) -> Response:
-        query = GoodputQuery(data=request.query_params)
-        query.is_valid(raise_exception=True)
-        asked = dict(query.validated_data)
+        asked = query_of(GoodputQuery, request)
         since, until = asked.pop("since"), asked.pop("until")
         summary = for_runs(actor_of(request).runs().filter(**asked), since, until, time.time())
         return Response(ClusterGoodputSerializer(summary).data)

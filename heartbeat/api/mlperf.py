@@ -17,7 +17,7 @@ from heartbeat import limits
 from heartbeat.api.auth import BearerAuthentication, CanIngest, actor_of, cluster_for
 from heartbeat.api.bodies import body_blocks
 from heartbeat.api.errors import errors
-from heartbeat.api.formats import json_response
+from heartbeat.api.formats import json_response, query_of
 from heartbeat.api.runs import visible_run
 from heartbeat.api.senders import IngestReplySerializer
 from heartbeat.mlperf.download import log_of
@@ -30,12 +30,6 @@ from heartbeat.models import MlperfLog
 
 def _name(required: bool = False, **options: Any) -> serializers.CharField:
     return serializers.CharField(max_length=limits.NAME_CHARACTERS, trim_whitespace=False, required=required, **options)
-
-
-def _asked(form: type[serializers.Serializer], request: Request) -> dict[str, Any]:
-    query = form(data=request.query_params)
-    query.is_valid(raise_exception=True)
-    return query.validated_data
 
 
 def _plain(value: Any) -> Any:
@@ -77,7 +71,7 @@ class Upload(APIView):
         responses={200: UploadedSerializer, **errors(400, 413, 429)},
     )
     def post(self, request: Request) -> HttpResponse:
-        actor, asked = actor_of(request), _asked(UploadQuery, request)
+        actor, asked = actor_of(request), query_of(UploadQuery, request)
         asked["cluster"] = cluster_for(actor, asked.get("cluster"))
         blocks = body_blocks(request, limits.LOG_BYTES)
         return json_response(upload(blocks, time.time(), owner=actor.username or "", **asked))
@@ -129,7 +123,7 @@ class Result(APIView):
         responses={200: MlperfReportSerializer, **errors(400, 404)},
     )
     def get(self, request: Request, run_id: int) -> HttpResponse:
-        attempt = _asked(AttemptQuery, request).get("attempt")
+        attempt = query_of(AttemptQuery, request).get("attempt")
         found = report(visible_run(request, run_id), attempt)
         if found is None and attempt:
             raise exceptions.NotFound(f"Run {run_id} has no attempt {attempt} with MLPerf events.")
@@ -144,7 +138,7 @@ class Download(APIView):
     )
     def get(self, request: Request, run_id: int) -> StreamingHttpResponse:
         logs = MlperfLog.objects.filter(attempt__run=visible_run(request, run_id))
-        if attempt := _asked(AttemptQuery, request).get("attempt"):
+        if attempt := query_of(AttemptQuery, request).get("attempt"):
             logs = logs.filter(attempt__number=attempt)
         if not (found := logs.order_by("attempt__number").values_list("pk", "attempt__number").last()):
             raise exceptions.NotFound(f"Run {run_id} has no MLPerf events{' in that attempt' if attempt else ''}.")
@@ -182,4 +176,4 @@ class SetScore(APIView):
         responses={200: MlperfScoreSerializer, **errors(400)},
     )
     def get(self, request: Request) -> HttpResponse:
-        return json_response(score(actor_of(request).runs().filter(**_asked(ScoreQuery, request))))
+        return json_response(score(actor_of(request).runs().filter(**query_of(ScoreQuery, request))))

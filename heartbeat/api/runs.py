@@ -12,7 +12,7 @@ from rest_framework.views import APIView
 from heartbeat import housekeeping, lifecycle
 from heartbeat.api.auth import actor_of
 from heartbeat.api.errors import Conflict, errors
-from heartbeat.api.formats import TimeField
+from heartbeat.api.formats import TimeField, query_of
 from heartbeat.models import Attempt, Run, State
 
 
@@ -92,9 +92,8 @@ class Runs(generics.ListAPIView):
     queryset = Run.objects.none()
 
     def get_queryset(self) -> QuerySet[Run]:
-        asked = RunFilter(data=self.request.query_params)
-        asked.is_valid(raise_exception=True)
-        runs = actor_of(self.request).runs().filter(**asked.validated_data)
+        asked = query_of(RunFilter, self.request)
+        runs = actor_of(self.request).runs().filter(**asked)
         return runs.select_related("cluster", "attempt").defer("config")
 
 

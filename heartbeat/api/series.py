@@ -15,7 +15,7 @@ from rest_framework.views import APIView
 
 from heartbeat import beats, limits, storage
 from heartbeat.api.errors import errors
-from heartbeat.api.formats import json_response, json_values
+from heartbeat.api.formats import json_response, json_values, query_of
 from heartbeat.api.runs import visible_run
 from heartbeat.models import Metric
 
@@ -72,9 +72,7 @@ class Curves(APIView):
     )
     def get(self, request: Request, run_id: int) -> HttpResponse:
         run = visible_run(request, run_id, whole=False)
-        query = SeriesQuery(data=request.query_params)
-        query.is_valid(raise_exception=True)
-        asked = query.validated_data
+        asked = query_of(SeriesQuery, request)
         names = [name for name in asked.pop("name", []) if name]
         if not names:
             names = list(run.metrics.filter(msg_type=asked["msg_type"]).values_list("name", flat=True))

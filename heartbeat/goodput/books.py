@@ -15,6 +15,7 @@ from heartbeat import signals
 from heartbeat.beats import Batch
 from heartbeat.goodput.ledger import PARTS, Ledger
 from heartbeat.models import TimeLedger, TimeMarks
+from heartbeat.versions import body_of
 
 logger = logging.getLogger(__name__)
 
@@ -88,6 +89,4 @@ def _thinned(marks: Marks) -> Marks:
 
 
 def _body(stored: bytes | memoryview) -> bytes | memoryview:
-    if stored[:1] != VERSION:
-        raise ValueError(f"A goodput ledger has format version {stored[0]}; it takes a newer Trainbeat to read it.")
-    return stored[1:]
+    return body_of(stored, VERSION, "A goodput ledger")

@@ -70,7 +70,7 @@ class Ledger(msgspec.Struct, omit_defaults=True):
     devices: dict[int, int] = {}  # checksum of a host: a bit for each of its GPUs
 
     def see(self, batch: Batch) -> None:
-        beats, source = batch.beats, -1 - batch.rank if batch.wrapper else batch.rank
+        beats, source = batch.beats, batch.source
         offset = batch.received - beats[-1].time
         if self.begin is None:
             self._open(beats[0])

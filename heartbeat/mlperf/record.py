@@ -5,6 +5,7 @@ import math
 import msgspec
 
 from heartbeat.mlperf.launch import Launch
+from heartbeat.versions import body_of
 
 VERSION = b"\x01"
 MOST_SPANS, MOST_EVALS, MOST_EXAMPLES = 2000, 1000, 20
@@ -116,6 +117,4 @@ def decode(stored: bytes | memoryview) -> Record:
 
 
 def body(stored: bytes | memoryview) -> bytes | memoryview:
-    if stored[:1] != VERSION:
-        raise ValueError(f"An MLPerf log has format version {stored[0]}; it takes a newer Trainbeat to read it.")
-    return stored[1:]
+    return body_of(stored, VERSION, "An MLPerf log")

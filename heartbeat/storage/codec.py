@@ -7,6 +7,7 @@ import zstandard
 from numpy.typing import NDArray
 
 from heartbeat.storage.points import POINT, Points, make_points
+from heartbeat.versions import body_of
 
 VERSION = b"\x01"
 
@@ -21,9 +22,7 @@ _zstd = _Zstd()
 
 
 def _body(stored: bytes | memoryview) -> bytes | memoryview:
-    if stored[:1] != VERSION:
-        raise ValueError(f"Stored data has format version {stored[0]}; it takes a newer Trainbeat to read it.")
-    return stored[1:]
+    return body_of(stored, VERSION, "Stored data")
 
 
 def pack(content: bytes) -> bytes:

@@ -9,9 +9,9 @@ from django.shortcuts import redirect
 from django.utils.http import urlencode
 from django.utils.translation import gettext as _
 
-from alerts.engine.layers import Layers, delete_rule
+from alerts.engine.layers import Layers, config_below, delete_rule
 from alerts.models import Rule
-from alerts.rules.config import LONGEST_RULE_NAME, Config, resolve
+from alerts.rules.config import LONGEST_RULE_NAME
 from alerts.rules.params import is_name
 from alerts.rules.registry import TYPES
 from dashboard import rule_words
@@ -42,12 +42,6 @@ class Scope:
     @property
     def url(self) -> str:
         return f"/runs/{self.run.pk}/rules" if self.run else f"/settings/rules?{urlencode(self.query)}".rstrip("?")
-
-    def below(self) -> Config:
-        """What is in force where this scope sets nothing."""
-        if run := self.run:
-            return Layers([run.cluster_id]).config(run.cluster_id, run.attempt.rules if run.attempt else {})
-        return Layers().config() if self.cluster else resolve(())
 
 
 @page()
@@ -88,7 +82,7 @@ def edit(request: Request) -> HttpResponse:
         delete_rule(own)
         messages.success(request, _("%(name)s is no longer set here.") % {"name": name})
         return redirect(scope.url)
-    below = scope.below().get(name)
+    below = config_below(scope.cluster, scope.run).get(name)
     kind = (own and own.params.get("type")) or (below.type if below else asked(request, "type"))
     if kind not in TYPES or not is_name(name, LONGEST_RULE_NAME) or asked(request, "type") not in ("", kind):
         messages.error(request, _("A new rule needs a type, and a name of up to 64 characters that no other rule has."))
