@@ -26,7 +26,7 @@ from diagnosis import schedule
 from diagnosis.jobs import reading as jobs
 from diagnosis.jobs.status import JobStatus
 from diagnosis.store import BAD_ENDS
-from heartbeat import feed, lifecycle, outlook, pulse, signals, standings, summary
+from heartbeat import feed, lifecycle, outlook, pulse, signals, standings, summary, waiting_pings
 from heartbeat.beats import END
 from heartbeat.goals import Goal
 from heartbeat.goodput import store as goodput
@@ -65,6 +65,7 @@ class RunEvaluation:
     alerts: dict[str, Alert]  # the open ones, by rule
     attempts: list[Attempt | None] = field(default_factory=list)  # to evaluate, in order; None before the first
     continued_at: float = -math.inf  # when a resubmitted job that continues this run last started
+    ping_waited_at: float = -math.inf  # until then ingest was too busy to hear this run
     goal: Goal | None = None
 
 
@@ -193,7 +194,7 @@ def _load(states: list[RuleState], updates: list[Update]) -> list[RunEvaluation]
     runs = {run.pk: run for run in found}
     resubmitted = Run.objects.filter(continues__in=run_ids).values_list("continues").annotate(Max("attempt__started"))
     continued_at = dict(resubmitted)
-    backlogs = backlog.runs_with_rows(run_ids)
+    backlogs, waited = backlog.runs_with_rows(run_ids), waiting_pings.last_waited(run_ids)
     by_run: dict[int, dict[int, list[Update]]] = defaultdict(dict)
     for update in updates:
         batch, current = update.batch, runs[update.batch.run_id].attempt
@@ -207,6 +208,7 @@ def _load(states: list[RuleState], updates: list[Update]) -> list[RunEvaluation]
         engine = _load_engine(state, run, alerts[run.pk])
         evaluation = RunEvaluation(state, run, engine, run.pk in backlogs, by_run[run.pk], alerts[run.pk])
         evaluation.continued_at = continued_at.get(run.pk) or -math.inf
+        evaluation.ping_waited_at = waited.get(run.pk, -math.inf)
         evaluation.goal = goals[run.pk]
         evaluations.append(evaluation)
     _continue_from_earlier_runs(evaluations)
@@ -304,7 +306,8 @@ def _evaluate(evaluations: list[RunEvaluation], times: Times) -> None:
 def _feed(evaluation: RunEvaluation, index: int, layers: Layers, said: dict[int, JobStatus], times: Times) -> bool:
     """Give the rules one attempt's updates. Returns whether they know enough to judge it by the clock."""
     run, attempt, engine = evaluation.run, evaluation.attempts[index], evaluation.engine
-    context = EvalContext(since=times.since, now=times.until, expected_by=run.expected_by, goal=evaluation.goal)
+    since = max(times.since, min(evaluation.ping_waited_at, times.until))
+    context = EvalContext(since=since, now=times.until, expected_by=run.expected_by, goal=evaluation.goal)
     following = next(iter(evaluation.attempts[index + 1 :]), None)
     is_rewound = following is not None and following.began == Began.REWIND
     if attempt:

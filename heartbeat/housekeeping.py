@@ -17,9 +17,8 @@ from heartbeat.models import (
     Run,
     Sender,
     Stack,
-    State,
 )
-from heartbeat.models.runs import Details
+from heartbeat.models.runs import WATCHED_STATES, Details
 from heartbeat.storage import inbox
 
 ROWS_AT_ONCE = 2000
@@ -94,9 +93,7 @@ def _remember_if_live(run: Run, now: float) -> None:
 
 def expire_runs(before: float) -> None:
     """Delete the runs that ended or were lost before this time, unless they are pinned."""
-    over = Run.objects.exclude(state__in=[State.EXPECTED, State.RUNNING, State.STALLED]).exclude(
-        annotation__pinned=True
-    )
+    over = Run.objects.exclude(state__in=WATCHED_STATES).exclude(annotation__pinned=True)
     old = over.filter(Q(attempt__ended__lt=before) | Q(attempt=None, created__lt=before))
     old = old.exclude(attempts__imported_files__imported__gte=before)  # an imported run is as old as its import
     for run in list(old.defer("config")[:ROWS_AT_ONCE]):

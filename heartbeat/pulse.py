@@ -10,8 +10,9 @@ from heartbeat import database
 from heartbeat.models import ComponentHealth
 
 INGEST = "ingest"
-# These two are no components. They say when a write was last refused for lack of room, and last tried as a test.
-DISK_FULL, TEST_WRITE = "disk_full", "test_write"
+# These are no components. They say when a write was last refused for lack of room, when one was last tried as a test,
+# and when some run's ping last waited too long.
+DISK_FULL, TEST_WRITE, OVERLOADED = "disk_full", "test_write", "overloaded"
 # Each web worker posts a pulse to itself every second. A longer gap than this was an outage.
 OUTAGE_SECONDS = 10
 # A disk counts as full for this long after it refused a write, which is longer than a client waits between tries.
@@ -55,8 +56,14 @@ def last_found_full() -> float:
     return ComponentHealth.objects.filter(name=DISK_FULL).values_list("at", flat=True).first() or -math.inf
 
 
+def seconds_overloaded(now: float) -> float:
+    """For how long pings have been waiting too long, without a break. 0 if none is now."""
+    lasting = ComponentHealth.objects.filter(name=OVERLOADED, at__gte=now - OUTAGE_SECONDS).first()
+    return lasting.at - lasting.since if lasting else 0.0
+
+
 def ages(now: float) -> dict[str, float]:
-    components = ComponentHealth.objects.exclude(name__in=[DISK_FULL, TEST_WRITE])
+    components = ComponentHealth.objects.exclude(name__in=[DISK_FULL, TEST_WRITE, OVERLOADED])
     return {name: now - at for name, at in components.values_list("name", "at")}
 
 

@@ -14,12 +14,12 @@ from django.db.models import Count, Q
 
 from heartbeat import standings
 from heartbeat.goals import Goal
-from heartbeat.models import Run, State
+from heartbeat.models import Run
+from heartbeat.models.runs import WATCHED_STATES
 from heartbeat.standings import Standing
 
 MIN_RUNS = 5  # fewer runs than this are shown one by one
 MAX_RANKED = 2000  # the runs that are read at once
-UNENDED = (State.EXPECTED, State.RUNNING, State.STALLED)
 
 
 class Sweep(NamedTuple):
@@ -73,7 +73,7 @@ def winner(runs: Sequence[Run], known: Mapping[int, Standing]) -> Winner | None:
     first = min(runs, key=lambda run: by_run[run.pk].order, default=None)
     if first is None or goal is None or (standing := by_run[first.pk]).best is None or standing.problem:
         return None
-    return Winner(first, goal, standing.best, len(runs), all(run.state not in UNENDED for run in runs))
+    return Winner(first, goal, standing.best, len(runs), all(run.state not in WATCHED_STATES for run in runs))
 
 
 def winners(sweeps: Collection[Sweep]) -> dict[Sweep, Winner | None]:

@@ -15,6 +15,7 @@ from server import clock
 SCHEDULER, RULES, DELIVERY, COMPACTION = "scheduler", "rules", "delivery", "compaction"
 DIAGNOSIS = schedule.COMPONENT
 PULSE_HEADER = "X-Trainbeat-Pulse"
+MAX_OVERLOAD_SECONDS = 120  # a shorter one passes by itself, as when thousands of runs start at once
 # How many seconds each component may go without a success, and what it means if it does.
 COMPONENTS = {
     pulse.INGEST: (30, "ingest has not answered our own pulse"),
@@ -29,12 +30,15 @@ COMPONENTS = {
 def problems(now: float) -> dict[str, str]:
     try:
         ages, refused, is_read_only = pulse.ages(now), pulse.last_found_full(), database.is_read_only()
+        overloaded = pulse.seconds_overloaded(now)
     except db.Error:
         return {"database": "does not answer"}
     if is_read_only:
         return {"database": "is read-only"}
     is_full = database.found_full.is_set() or abs(now - refused) < pulse.FULL_SECONDS
     found = {"database": "its disk is full"} if is_full else {}
+    if overloaded > MAX_OVERLOAD_SECONDS:
+        found[pulse.INGEST] = f"too busy to hear some runs for {overloaded:.0f} s, so their stalls are not judged"
     for name, (limit, meaning) in COMPONENTS.items():
         if name not in ages:
             found[name] = meaning

@@ -20,11 +20,10 @@ from diagnosis.hosts.states import SUSPECT_SECONDS
 from diagnosis.jobs.models import AttemptJob, Job, Watcher
 from diagnosis.models import PendingDiagnosis
 from heartbeat import feed, lifecycle
-from heartbeat.models import Attempt, ComponentHealth, DeviceSummary, Inbox, Run, Sender, State, Visitor
+from heartbeat.models import Attempt, ComponentHealth, DeviceSummary, Inbox, Run, Sender, Visitor, WaitingPing
+from heartbeat.models.runs import WATCHED_STATES
 from heartbeat.pulse import SKEW_SECONDS
 from recovery.models import Action, Wrapper
-
-WATCHED_STATES = [State.EXPECTED, State.RUNNING, State.STALLED]
 
 
 @dataclass
@@ -70,6 +69,7 @@ def lock() -> None:
 
 def move(step: Step) -> None:
     step.move_past(ComponentHealth.objects.all(), "at", "since")
+    step.move_past(WaitingPing.objects.all(), "at")
     for failed_login in AccessAttempt.objects.all():
         failed_login.attempt_time = datetime.fromtimestamp(step.moved(failed_login.attempt_time.timestamp()), UTC)
         failed_login.save(update_fields=["attempt_time"])

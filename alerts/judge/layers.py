@@ -15,11 +15,10 @@ from django.dispatch import receiver
 from alerts.judge.config import CLUSTER, EXPERIMENT, JOB, RUN, SERVER, Config, Layer, Mistake, check, resolve
 from alerts.models import Recheck, Rule
 from heartbeat import limits, signals
-from heartbeat.models import Attempt, Cluster, Run, State
+from heartbeat.models import Attempt, Cluster, Run
+from heartbeat.models.runs import WATCHED_STATES
 from heartbeat.phrases import capitalize
 from heartbeat.translation import Text, translate
-
-ACTIVE_STATES = (State.EXPECTED, State.RUNNING, State.STALLED)
 
 
 class BadRules(ValueError):
@@ -182,7 +181,7 @@ def delete_rule(rule: Rule, by_operator: bool = True, owner: str = "") -> None:
 
 def _queue_recheck(cluster: Cluster | None, run: Run | None) -> None:
     """Have the workers judge the runs in this scope again, without waiting for a heartbeat."""
-    watched = Run.objects.filter(Q(state__in=ACTIVE_STATES) | Q(rule_state__due__isnull=False))
+    watched = Run.objects.filter(Q(state__in=WATCHED_STATES) | Q(rule_state__due__isnull=False))
     watched = watched.filter(cluster=cluster) if cluster else watched
     run_ids = [run.pk] if run else watched.values_list("pk", flat=True)
     Recheck.objects.bulk_create([Recheck(run_id=run_id) for run_id in run_ids], batch_size=500)

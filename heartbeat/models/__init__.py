@@ -4,7 +4,7 @@ from heartbeat.models.access import Profile, Role, Scope, Token
 from heartbeat.models.annotations import Annotation
 from heartbeat.models.console import BlockState, ConsoleBlock, ConsoleLog
 from heartbeat.models.goodput import TimeLedger, TimeMarks
-from heartbeat.models.health import ComponentHealth
+from heartbeat.models.health import ComponentHealth, WaitingPing
 from heartbeat.models.imports import ImportedFile
 from heartbeat.models.mlperf import MlperfBlock, MlperfLog
 from heartbeat.models.runs import (
@@ -70,5 +70,6 @@ __all__ = [
     "IngestCounter",
     "Token",
     "Visitor",
+    "WaitingPing",
     "ComponentHealth",
 ]

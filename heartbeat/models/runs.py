@@ -30,6 +30,9 @@ class State(models.TextChoices):
     TERMINATED = "terminated"
 
 
+WATCHED_STATES = (State.EXPECTED, State.RUNNING, State.STALLED)  # those of a run that is not over
+
+
 class Began(models.TextChoices):
     """How an attempt began."""
 

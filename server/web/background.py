@@ -10,19 +10,20 @@ import requests
 from django.conf import settings
 from django.db import connection
 
-from heartbeat import database, pulse, signals
+from heartbeat import database, pulse, signals, waiting_pings
 from server import health
 from server.celery import app
-from server.web.ingest import serving_routine
+from server.web.ingest import dispatcher, serving_routine
 
 logger = logging.getLogger(__name__)
 
-SECONDS_BETWEEN_WAKEUPS = 0.5
+SECONDS_BETWEEN_WAKEUPS, SECONDS_BETWEEN_QUEUE_CHECKS = 0.5, 3
 
 
 def start(local_url: str) -> None:
     threading.Thread(target=_wake_workers, name="wakeups", daemon=True).start()
     threading.Thread(target=_report_full_disk, name="disk", daemon=True).start()
+    threading.Thread(target=_report_waiting_pings, name="queue", daemon=True).start()
     threading.Thread(target=_send_pulses, args=(local_url,), name="pulse", daemon=True).start()
 
 
@@ -51,6 +52,15 @@ def _report_full_disk() -> None:
             pulse.report_full_disk(time.time())
         connection.close()
         time.sleep(1)
+
+
+def _report_waiting_pings() -> None:
+    while True:
+        for token, run_names in dispatcher.runs_kept_waiting(pulse.OUTAGE_SECONDS).items():
+            with suppress(*database.OUTAGE):
+                waiting_pings.record(token, run_names, time.time())
+        connection.close()
+        time.sleep(SECONDS_BETWEEN_QUEUE_CHECKS)
 
 
 def _send_pulses(local_url: str) -> None:

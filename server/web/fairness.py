@@ -13,13 +13,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import IO, Any
 
+import msgspec
+
+from heartbeat import values
 from heartbeat.api.bodies import GZIP_MAGIC
 from heartbeat.api.groups import MAX_BODY_BYTES
 from server.web.threads import SENDER_PATHS, is_agents
 
 # Parsing a body takes a thread, so the queue only glances at its start. A wrong guess changes nothing but the order.
 GLANCE_BYTES = 2**16
-RUN = re.compile(rb'"run"\s*:\s*"([^"]*)')
+RUN = re.compile(rb'"run"\s*:\s*"((?:[^"\\]++|\\.)*+)')
 VITAL = re.compile(rb'"msg_type"\s*:\s*"(?:ping|end)"')
 AGENT_NEWS = re.compile(rb'"(?:kernel"\s*:\s*\{|gone"\s*:\s*\[\s*\{)')
 # The `Priority` header by which a sender says that its request holds no news. In RFC 9218 it is the lowest urgency.
@@ -38,7 +41,7 @@ class Ticket:
     """A waiting request."""
 
     token: str
-    run: bytes = b""
+    run: bytes = b""  # as it stands between the quotes
     size_class: int = 0
     is_vital: bool = False  # refusing it could make a live job, or this server, look dead
     size: int = 0
@@ -62,6 +65,14 @@ class Ticket:
         may_join = is_post and not environ["QUERY_STRING"] and scheme.lower() == "bearer" and size <= MAX_BODY_BYTES
         is_routine = may_join and environ.get("HTTP_PRIORITY") == ROUTINE
         return cls(token, run[1] if run else b"", size_class, is_vital, size, may_join, is_routine)
+
+    @property
+    def run_name(self) -> str | None:
+        """None unless this is a job's request, and its run has a name that could be stored."""
+        try:
+            return values.normal_name(msgspec.json.decode(b'"%s"' % self.run))
+        except ValueError:
+            return None
 
 
 def _glance(body: IO[bytes], length: int) -> tuple[bytes, int]:
@@ -169,7 +180,10 @@ class FairQueue:
     def is_next_of_its_run(self, ticket: Ticket) -> bool:
         return ticket in self._share_of and self._share_of[ticket].lines[ticket.run][0] is ticket
 
+    def is_proven(self, token: str) -> bool:
+        return token in self._shares
+
     def prove(self, token: str) -> None:
         """Give a token that has been accepted a share of its own. Made-up ones could otherwise take any number."""
-        if token not in self._shares:
+        if not self.is_proven(token):
             self._shares[token] = Share()

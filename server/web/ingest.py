@@ -8,6 +8,7 @@ Routine requests, which are nearly all of a large cluster's, wait a moment for e
 import asyncio
 import threading
 import time
+from collections import defaultdict
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -34,6 +35,7 @@ class Overloaded(Exception):
 class _Request:
     environ: dict[str, Any]
     reply: asyncio.Future[Reply]
+    arrived: float = field(default_factory=time.monotonic)
     timer: asyncio.TimerHandle = field(init=False)  # from when it enters the queue
 
 
@@ -56,6 +58,15 @@ class Dispatcher:
                 loop.call_later(GATHER_SECONDS, self._enter_gathered)
             self._gathered.append(ticket)
         return await request.reply
+
+    def runs_kept_waiting(self, seconds: float) -> dict[str, set[str]]:
+        """By token, the runs that have had a vital request waiting for this long. Any thread may ask."""
+        before, names = time.monotonic() - seconds, defaultdict(set)
+        for ticket, request in self._requests.copy().items():
+            is_late = ticket.is_vital and request.arrived <= before and self._queue.is_proven(ticket.token)
+            if is_late and (name := ticket.run_name):
+                names[ticket.token].add(name)
+        return names
 
     def _enter_gathered(self) -> None:
         gathered, self._gathered = self._gathered, []
