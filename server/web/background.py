@@ -17,7 +17,7 @@ from server.web.ingest import dispatcher, serving_routine
 
 logger = logging.getLogger(__name__)
 
-SECONDS_BETWEEN_WAKEUPS, SECONDS_BETWEEN_QUEUE_CHECKS = 0.5, 3
+SECONDS_BETWEEN_WAKEUPS, SECONDS_BETWEEN_QUEUE_CHECKS = 1, 3
 
 
 def start(local_url: str) -> None:

@@ -130,8 +130,8 @@ class FairQueue:
         self._waiting: set[Share] = set()
         self._seconds = 0.0  # what the share that was served last had had
 
-    def __bool__(self) -> bool:
-        return bool(self._waiting)
+    def __len__(self) -> int:
+        return len(self._share_of)
 
     def add(self, ticket: Ticket) -> None:
         self._enter(ticket).add(ticket)

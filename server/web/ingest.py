@@ -3,6 +3,7 @@
 One thread serves while it keeps up. Requests that arrive meanwhile are then stored as a group, which costs far less
 than a thread and a commit for each. Another thread starts when a request has waited, as behind one that needs a lock.
 Routine requests, which are nearly all of a large cluster's, wait a moment for each other, so that they form groups too.
+A thread that has company waits a little between groups, or senders that post again at once would split into small ones.
 """
 
 import asyncio
@@ -16,11 +17,12 @@ from typing import Any
 
 from heartbeat.api.groups import MAX_BODY_BYTES
 from server.web import threads
-from server.web.fairness import FairQueue, Share, Ticket
+from server.web.fairness import GROUP_REQUESTS, FairQueue, Share, Ticket
 from server.web.threads import Reply
 
 SECONDS_BEFORE_ANOTHER_THREAD = 0.02
 GATHER_SECONDS = 0.4  # for routine requests
+MAX_SECONDS_BETWEEN_GROUPS = 0.005
 # Our client waits 10 s for a reply. A vital request is worth storing even after its sender has given up.
 MAX_WAIT_SECONDS, MAX_VITAL_WAIT_SECONDS = 5, 30
 
@@ -46,6 +48,7 @@ class Dispatcher:
         self._pool, self._lock, self._queue = pool, threading.Lock(), FairQueue()
         self._requests: dict[Ticket, _Request] = {}  # until they are answered or refused
         self._serving = 0  # threads
+        self._has_enough, self._enough = threading.Condition(self._lock), 0  # requests, for the next group
         self._gathered: list[Ticket] = []  # routine requests that are not in the queue yet
 
     async def run(self, environ: dict[str, Any]) -> Reply:
@@ -77,6 +80,8 @@ class Dispatcher:
             for ticket in tickets:
                 self._requests[ticket].timer = self._begin_wait(ticket)
                 self._queue.add(ticket)
+            if len(self._queue) >= self._enough:
+                self._has_enough.notify()
             self._start_thread(up_to=1)
 
     def _begin_wait(self, ticket: Ticket) -> asyncio.TimerHandle:
@@ -119,7 +124,7 @@ class Dispatcher:
                 request.reply.set_result(answer)
 
     def _serve(self) -> None:
-        """Answer requests until none waits. The thread takes them itself, so that it never waits for the event loop."""
+        """Answer requests until none waits. The thread takes them itself, which spares a turn of the event loop."""
         while taken := self._take():
             tickets, share = taken
             began, loop = time.monotonic(), self._requests[tickets[0]].reply.get_loop()
@@ -130,10 +135,18 @@ class Dispatcher:
                 if any(not isinstance(answer, Exception) and answer[0] == 200 for answer in answers.values()):
                     self._queue.prove(tickets[0].token)
                 self._queue.give_back(given_back)
+                expected = len(self._queue) + len(answers)
             with suppress(RuntimeError):  # the server has stopped
                 loop.call_soon_threadsafe(self._reply, answers, given_back)
                 if tickets[0].size > MAX_BODY_BYTES:
                     _let_catch_up(loop)
+            if tickets[0].may_join and expected > 1:
+                self._wait_for_group(min(expected, GROUP_REQUESTS))
+
+    def _wait_for_group(self, size: int) -> None:
+        with self._lock:
+            self._enough = size
+            self._has_enough.wait_for(lambda: len(self._queue) >= size, MAX_SECONDS_BETWEEN_GROUPS)
 
     def _take(self) -> tuple[list[Ticket], Share] | None:
         with self._lock:
