@@ -26,8 +26,6 @@ def locked_runs() -> QuerySet[Run]:
 
 def lock_run(cluster: str, name: str, now: float) -> Run:
     """Lock the run of this name, making it if need be."""
-    if run := locked_runs().filter(cluster__name=cluster, name=name).first():
-        return run
     stored_cluster = Cluster.objects.get_or_create(name=cluster)[0]
     return locked_runs().get_or_create(cluster=stored_cluster, name=name, defaults={"created": now})[0]
 

@@ -3,10 +3,7 @@
 import math
 import time
 
-from django.db.models import Case, F, Value, When
-from django.db.models.functions import Greatest
-
-from heartbeat import database
+from heartbeat import database, prepared
 from heartbeat.models import ComponentHealth
 
 INGEST = "ingest"
@@ -21,6 +18,10 @@ FULL_SECONDS = 30
 SKEW_SECONDS = 3
 # A running server records something within this time.
 QUIET_SECONDS = 3
+
+STORE_SQL = """INSERT INTO heartbeat_vital AS t (name, at, since) VALUES (%s, %s, %s) ON CONFLICT (name) DO UPDATE SET
+    since = CASE WHEN t.at < excluded.at - %s THEN excluded.at ELSE t.since END,
+    at = CASE WHEN t.at < excluded.at THEN excluded.at ELSE t.at END"""
 
 
 def record(name: str, now: float) -> None:
@@ -37,9 +38,7 @@ def report_full_disk(now: float) -> None:
 
 
 def _store(name: str, now: float) -> None:
-    since = Case(When(at__lt=now - OUTAGE_SECONDS, then=Value(float(now))), default=F("since"))
-    if not ComponentHealth.objects.filter(name=name).update(at=Greatest("at", float(now)), since=since):
-        ComponentHealth.objects.get_or_create(name=name, defaults={"at": now, "since": now})
+    prepared.execute(STORE_SQL, [name, now, now, OUTAGE_SECONDS])
 
 
 def listening(now: float) -> tuple[float, float]:
@@ -47,9 +46,13 @@ def listening(now: float) -> tuple[float, float]:
 
     Count a job's silence from no earlier than its start, and up to no later than its end.
     """
-    rows = ComponentHealth.objects.in_bulk([INGEST, DISK_FULL])
-    since, until = (rows[INGEST].since, min(rows[INGEST].at, now)) if INGEST in rows else (0.0, now)
-    return (max(since, min(rows[DISK_FULL].at, until)) if DISK_FULL in rows else since), until
+    rows = {
+        name: (since, at) for name, since, at in prepared.execute("SELECT name, since, at FROM heartbeat_vital", [])
+    }
+    since, at = rows.get(INGEST, (0.0, now))
+    _, found_full = rows.get(DISK_FULL, (0.0, -math.inf))
+    until = min(at, now)
+    return max(since, min(found_full, until)), until
 
 
 def last_found_full() -> float:

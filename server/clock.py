@@ -11,10 +11,9 @@ import time
 from collections.abc import Callable
 
 from django.db import transaction
-from django.db.models import Max
 
 from alerts.models import Silence
-from heartbeat import pulse
+from heartbeat import prepared, pulse
 from heartbeat.models import ComponentHealth
 from server import stored_times
 from server.models import Clock
@@ -26,6 +25,7 @@ logger = logging.getLogger(__name__)
 SETTLE_SECONDS = 10
 # For this long after a gap, retention does not count the skipped time, in case the clock is set back again.
 DISTRUST_SECONDS = 3600
+STORED_TIMES_SQL = "SELECT (SELECT MAX(at) FROM server_clock), (SELECT MAX(at) FROM heartbeat_vital)"
 
 
 def _monotonic() -> float:
@@ -47,7 +47,7 @@ class StepDetector:
     def now(self) -> float:
         """The time, once the stored times agree with it."""
         with self._lock:
-            stored = _latest_stored()
+            recorded, stored = _stored_times()
             checked_at, now = self._monotonic(), self._wall()
             offset, is_behind = now - checked_at, stored > now + pulse.SKEW_SECONDS
             seen = 0.0 if self._offset is None else offset - self._offset
@@ -58,7 +58,7 @@ class StepDetector:
                 # Another machine's clock may be ahead of ours for good, so this is not taken for a step.
                 self._clamp_future_times()
                 self._moved_at, self._is_settled = checked_at, not is_behind
-            else:
+            elif recorded <= now - 1:
                 _record_time(now)
             self._offset, self._checked_at = offset, checked_at
             return self._wall()
@@ -68,10 +68,10 @@ class StepDetector:
         """`seen` is the step that this process saw, or 0 if it has just started."""
         clock = _lock_clock_row(self._wall())
         stored_times.lock()
-        now, is_restart = self._wall(), not seen
-        seconds = seen or min(0.0, now - _latest_stored())
+        (_, stored), now, is_restart = _stored_times(), self._wall(), not seen
+        seconds = seen or min(0.0, now - stored)
         # Every process sees the step, and only the first still finds the row on the old clock.
-        is_first = now - clock.at > seconds - 1 if seconds > 0 else _latest_stored() - now > -seconds / 2
+        is_first = now - clock.at > seconds - 1 if seconds > 0 else stored - now > -seconds / 2
         if not is_first or abs(seconds) <= pulse.SKEW_SECONDS or (seen < 0 and clock.at < now + 1):
             return
         logger.warning("The server's clock has stepped by %+.0f s. Stored times have been moved with it.", seconds)
@@ -100,25 +100,25 @@ class StepDetector:
         clock.save()
 
 
-def _latest_stored() -> float:
-    return max(model.objects.aggregate(at=Max("at", default=0.0))["at"] for model in (Clock, ComponentHealth))
+def _stored_times() -> tuple[float, float]:
+    """When the time was last recorded, and the latest of that and of the components' times. Every task asks."""
+    [(recorded, worked)] = prepared.execute(STORED_TIMES_SQL, [])
+    return recorded or 0.0, max(recorded or 0.0, worked or 0.0)
 
 
 def _lock_clock_row(now: float) -> Clock:
     return Clock.objects.select_for_update().get_or_create(pk=1, defaults={"at": now})[0]
 
 
+@transaction.atomic
 def _record_time(now: float) -> None:
-    """Record the time, about once a second, and any gap before it."""
-    if Clock.objects.filter(at__gt=now - 1).exists():
-        return
-    with transaction.atomic():
-        clock = _lock_clock_row(now)
-        # A short outage must not end the distrust that a longer gap began.
-        if now - clock.at > max(pulse.OUTAGE_SECONDS, _distrusted_seconds(clock, clock.at)):
-            _open_gap(clock, clock.at, now, was_step=False)
-        clock.at = max(clock.at, now)
-        clock.save()
+    """Record the time, and any gap before it."""
+    clock = _lock_clock_row(now)
+    # A short outage must not end the distrust that a longer gap began.
+    if now - clock.at > max(pulse.OUTAGE_SECONDS, _distrusted_seconds(clock, clock.at)):
+        _open_gap(clock, clock.at, now, was_step=False)
+    clock.at = max(clock.at, now)
+    clock.save()
 
 
 def _open_gap(clock: Clock, start: float, end: float, was_step: bool) -> None:

@@ -110,8 +110,10 @@ def place(runs: list[Run], known: Sender | Visitor | None, message: Message, now
         attempt = attempt if message.wrapper else attempts.at_time(attempt, message.beats[0].time)
         return _place_known(run, _join(run, attempt, known, message, now), message, now)
     if not known and not (runs and runs[0].name == message.run):
-        lifecycle.lock_run(message.cluster, message.run, now)
-        return place(*find(message), message, now)  # another request may have made the run first
+        named = lifecycle.lock_run(message.cluster, message.run, now)
+        if named.attempt_count:  # another request has made it first
+            return place(*find(message), message, now)
+        return place([named, *runs], None, message, now)
     if not known and (sender := deleted_runs.restore(runs[0], message, now)):
         return sender.attempt.run, sender
     run = next(run for run in runs if run.pk == known.run_id) if known else likeliest_run(allowed, message, now)

@@ -4,7 +4,7 @@ A loss that is too noisy to show a small fall gets the benefit of the doubt. One
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from statistics import fmean
 
 import msgspec
@@ -47,12 +47,17 @@ class NoLearning(CurveRule):
     def see(self, params: Params, batch: Batch, context: EvalContext) -> Iterator[Verdict]:
         if self.settled:
             return
+        names: Set[str] = frozenset()
         for beat, value, before in self.curve.points(None, batch, witnesses=self.witnesses):
             if before < 0:
                 self.head, self.tail, self.since_step = [], [], beat.step
-            is_exempt = (before < 0 and beat.step > LATEST_START) or self._need_not_fall(beat)
+            if beat.metrics.keys() != names:  # most heartbeats have the names of the one before
+                names = beat.metrics.keys()
+                is_gan = any(name_distance(name).train == ADVERSARIAL for name in names)
+                rate_names = list(filter(is_learning_rate, names))
+            is_exempt = (before < 0 and beat.step > LATEST_START) or is_gan or self._is_policy_loss()
             if abs(value) < MAX_VALUE and beat.step >= before:
-                self._add(beat, value)
+                self._add(beat, value, rate_names)
             waited = (beat.step - self.since_step) / params["steps"]
             if is_exempt or self._has_learned() or (waited > GIVE_UP_FACTOR and self._is_in_doubt()):
                 yield from self._settle(beat.step)
@@ -68,18 +73,17 @@ class NoLearning(CurveRule):
                 )
                 yield Verdict("no_learning", summary, beat.step)
 
-    def _need_not_fall(self, beat: Beat) -> bool:
-        is_gan = any(name_distance(name).train == ADVERSARIAL for name in beat.metrics)
-        return is_gan or self.witnesses.has_reward or name_distance(self.curve.name).train >= POLICY
+    def _is_policy_loss(self) -> bool:
+        return self.witnesses.has_reward or name_distance(self.curve.name).train >= POLICY
 
-    def _add(self, beat: Beat, value: float) -> None:
+    def _add(self, beat: Beat, value: float, rate_names: list[str]) -> None:
         if len(self.head) == 1 and 0 < self.head[0] < value / 2:  # as when a sum of one loss is divided by the interval
             self.head = [value]
         elif len(self.head) < HEAD:
             self.head.append(value)
         else:
             self.tail = [*self.tail[1 - TAIL :], value]
-        for rate in map(beat.metrics.__getitem__, filter(is_learning_rate, beat.metrics)):
+        for rate in map(beat.metrics.__getitem__, rate_names):
             if rate > self.learning_rate:
                 self.learning_rate, self.since_step = rate, beat.step
         if self.first_eval_loss is None and self.witnesses.eval_loss.values:
