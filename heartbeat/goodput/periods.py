@@ -1,5 +1,6 @@
 """Joins a run's ledgers. This adds the time since the last step, the steps done twice and the time between attempts."""
 
+from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import zip_longest
 from typing import NamedTuple
@@ -70,14 +71,13 @@ class Period(NamedTuple):
 
     def between(self, since: float, until: float) -> Marks:
         """The seconds of each part."""
-        times, totals = self.marks[:, TIME], self.marks[:, TOTALS:]
-        if since <= times[0] and times[-1] <= until:
-            return totals[-1]
+        if since <= self.marks.item(0, TIME) and self.marks.item(-1, TIME) <= until:
+            return self.marks[-1, TOTALS:]
         return self._totals_at(until) - self._totals_at(since)
 
     def _totals_at(self, time: float) -> Marks:
-        times, totals = self.marks[:, TIME], self.marks[:, TOTALS:]
-        after = int(times.searchsorted(time, side="right"))
+        times, totals = self.marks[:, TIME].tolist(), self.marks[:, TOTALS:]
+        after = bisect_right(times, time)
         if after in (0, len(times)):
             return totals[max(0, after - 1)]
         share = (time - times[after - 1]) / (times[after] - times[after - 1])
@@ -94,7 +94,8 @@ def periods(entries: list[AttemptLedger], now: float) -> Iterator[Period]:
         last_progress = ledger.cursor + entry.clock_error
         _close(entry, following, now)
         marks = all_marks(entry.stored_marks, ledger)
-        marks[:, TIME] += entry.clock_error
+        if entry.clock_error:
+            marks[:, TIME] += entry.clock_error
         if before and (wait := marks[0, TIME] - before.marks[-1, TIME]) > 0:
             if (
                 entry.attempt.began == Began.REWIND

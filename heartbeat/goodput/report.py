@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections import Counter, defaultdict
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from copy import deepcopy
 from itertools import chain
 from typing import Annotated, Any, NamedTuple
@@ -11,6 +11,8 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 import numpy as np
 from django.db.models import F, Q, QuerySet
+from django.db.models.expressions import RawSQL
+from django.db.models.fields.json import KeyTransform
 from msgspec import Meta
 
 from heartbeat import database, feed, prepared
@@ -24,15 +26,16 @@ from heartbeat.models import Attempt, Inbox, MlperfLog, Run, TimeLedger, TimeMar
 from heartbeat.storage import inbox
 
 GPUS_LABEL = "gpus"
-# Where an attempt, and then its run, may say how many GPUs it has.
+# Where an attempt, and then its run, may say how many GPUs it has. Given a path such as `labels__gpus`, Django
+# leaves a traceback in a reference cycle, which keeps all of a report's ledgers in memory until a garbage collection.
 GPU_KEYS = [
-    f"{owner}{key}"
-    for key in (f"labels__{GPUS_LABEL}", "config__number_of_nodes", "config__accelerators_per_node")
+    KeyTransform(key, f"{owner}{field}")
+    for field, key in (("labels", GPUS_LABEL), ("config", "number_of_nodes"), ("config", "accelerators_per_node"))
     for owner in ("", "run__")
 ]
 MAX_GPUS = 10**7
 LISTED_RUNS, RUNS_PER_QUERY = 100, 1000
-# Heartbeats that the worker has not taken yet are read too, up to about this much for each query.
+# Heartbeats that the worker has not taken yet are read too, up to about this much for a report.
 WAITING_ROWS, WAITING_POINTS = 8192, 400_000
 
 
@@ -117,11 +120,11 @@ def for_runs(runs: QuerySet[Run], since: float, until: float, now: float, listed
     ids, found = list(chosen.values_list("pk", flat=True)), []
     repeated = copies.find(MlperfLog.objects.filter(attempt__run__in=chosen.order_by().values("pk")))
     for start in range(0, len(ids), RUNS_PER_QUERY):
-        tallies = _tallies(ids[start : start + RUNS_PER_QUERY], repeated, since, until, now)
+        part = ids[start : start + RUNS_PER_QUERY]
+        tallies = _tallies(part, repeated, since, until, now, share=len(part) / len(ids))
         found += [tally for tally in tallies if max(tally.seconds.tolist()) > 0.0005]
-    seconds = sum((tally.seconds for tally in found), np.zeros(len(PARTS)))
-    gpu_seconds = sum((tally.gpu_seconds for tally in found), np.zeros(len(PARTS)))
-    weighted = sum((tally.weighted for tally in found), np.zeros(len(PARTS)))
+    each = np.array([(tally.seconds, tally.gpu_seconds, tally.weighted) for tally in found])
+    seconds, gpu_seconds, weighted = each.reshape(-1, 3, len(PARTS)).sum(axis=0)
     split = _split(
         seconds, gpu_seconds if gpu_seconds.any() else None, weighted, [one for tally in found for one in tally.charges]
     )
@@ -133,11 +136,17 @@ def for_runs(runs: QuerySet[Run], since: float, until: float, now: float, listed
     return TotalGoodput(**split, run_count=len(found), runs_without_gpus=without_gpus, runs=described)
 
 
+def _listed(ids: Iterable[int]) -> RawSQL:
+    """For `__in`. As parameters, a thousand ids take the ORM longer than the query takes the database."""
+    return RawSQL(", ".join(f"{pk:d}" for pk in ids), [])
+
+
 def _lineages(run_ids: list[int]) -> dict[int, list[int]]:
     """For each run, its id and those of the earlier submissions that it continues."""
     continues: dict[int, int] = {}
     wanted = set(run_ids)
-    while links := dict(Run.objects.filter(pk__in=wanted, continues__isnull=False).values_list("pk", "continues")):
+    later = Run.objects.filter(continues__isnull=False).values_list("pk", "continues")
+    while wanted and (links := dict(later.filter(pk__in=_listed(wanted)))):
         continues |= links
         wanted = set(links.values()) - continues.keys()
     lineages = {run_id: [run_id] for run_id in run_ids}
@@ -147,18 +156,23 @@ def _lineages(run_ids: list[int]) -> dict[int, list[int]]:
     return lineages
 
 
-def _tallies(asked: list[int], left_out: Container[int], since: float, until: float, now: float) -> list[_Tally]:
-    """A tally for each run, from its attempts and those that it continues, but for the attempts left out."""
+def _tallies(
+    asked: list[int], left_out: Container[int], since: float, until: float, now: float, share: float = 1
+) -> list[_Tally]:
+    """A tally for each run, from its attempts and those that it continues, but for the attempts left out.
+
+    These runs are a `share` of the report's, and so get that share of the waiting heartbeats that it may read.
+    """
     lineages = _lineages(asked)
     run_ids = list({run_id for lineage in lineages.values() for run_id in lineage})
     entries = defaultdict(list)
     with database.snapshot():
         diagnosed = Attempt.objects.annotate(cause=F("diagnosis__cause"), diagnosed_step=F("diagnosis__step"))
-        rows = list(diagnosed.filter(run_id__in=run_ids).values_list(*AttemptFacts._fields, *GPU_KEYS))
+        rows = list(diagnosed.filter(run_id__in=_listed(run_ids)).values_list(*AttemptFacts._fields, *GPU_KEYS))
         attempts = [AttemptFacts(*row[: -len(GPU_KEYS)]) for row in rows]
         said = {row[0]: row[-len(GPU_KEYS) :] for row in rows}
-        continued = {pk for [pk] in prepared.select(Run, "continues_id", continues_id=run_ids)}
-        ledgers = _ledgers(run_ids, list(said))
+        continued = set(Run.objects.filter(continues__in=_listed(run_ids)).values_list("continues", flat=True))
+        ledgers = _ledgers(run_ids, list(said), share)
         attempts = [attempt for attempt in attempts if attempt.id in ledgers and attempt.id not in left_out]
         counts = Counter(attempt.run_id for attempt in attempts)
         alone = {pk for pk in asked if counts[pk] == 1 and len(lineages[pk]) == 1 and pk not in continued}
@@ -177,11 +191,13 @@ def _tallies(asked: list[int], left_out: Container[int], since: float, until: fl
     return tallies
 
 
-def _ledgers(run_ids: list[int], attempt_ids: list[int]) -> dict[int, Ledger]:
+def _ledgers(run_ids: list[int], attempt_ids: list[int], share: float) -> dict[int, Ledger]:
     states = prepared.by_key(TimeLedger, "attempt_id, state", attempt_ids)
     ledgers = {attempt_id: store.decode(state) for attempt_id, state in states}
-    waiting = prepared.select(Inbox, "id, points", limit=WAITING_ROWS, run_id=run_ids, evaluated=False)
-    first = inbox.within(waiting, WAITING_POINTS)
+    waiting = prepared.select(
+        Inbox, "id, points", limit=math.ceil(share * WAITING_ROWS), run_id=run_ids, evaluated=False
+    )
+    first = inbox.within(waiting, math.ceil(share * WAITING_POINTS))
     return store.advance(ledgers, feed.advance_timelines(list(inbox.load(first, read_only=True)), save=False))
 
 

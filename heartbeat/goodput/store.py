@@ -1,6 +1,7 @@
 """Keeps the goodput ledgers in the database."""
 
 from collections import defaultdict
+from itertools import chain
 
 import msgspec
 import numpy as np
@@ -55,8 +56,10 @@ def decode(state: bytes | memoryview) -> Ledger:
 
 
 def all_marks(stored: bytes | memoryview | None, ledger: Ledger) -> Marks:
-    earlier = np.frombuffer(body_of(stored, MARKS_VERSION, "A goodput ledger") if stored else b"", "<f8")
-    return np.concatenate([earlier.reshape(-1, COLUMNS), np.array(ledger.marks).reshape(-1, COLUMNS)])
+    marks = np.fromiter(chain.from_iterable(ledger.marks), np.float64)
+    if stored:
+        marks = np.concatenate([np.frombuffer(body_of(stored, MARKS_VERSION, "A goodput ledger"), "<f8"), marks])
+    return marks.reshape(-1, COLUMNS)
 
 
 def _thinned(marks: Marks) -> Marks:

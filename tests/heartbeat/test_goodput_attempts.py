@@ -3,6 +3,7 @@
 import pytest
 
 from heartbeat import lifecycle
+from heartbeat.goodput import report
 from heartbeat.goodput.report import for_run, for_runs
 from heartbeat.ingest.upload import upload
 from heartbeat.models import Run
@@ -169,3 +170,15 @@ def test_a_run_that_is_uploaded_and_then_sent_live_spends_its_time_once(name):
     send(*heartbeats(launch()), now=T0 / 1000 + 230, process="p1")
     assert spent() == about(startup=10, training=200, eval=20)
     assert for_runs(Run.objects.all(), 0, START, START).wall_s == 230
+
+
+def test_a_report_that_is_read_a_few_runs_at_a_time_is_the_same(monkeypatch):
+    job = Job(run="llama-77", job_id="77", job_name="llama").train(100).end("failed")
+    Job(job.now + 900, step=80, job_id="78", job_name="llama").train(120).end()
+    take_batches()
+    for number in range(1, 4):  # the worker has yet to take these
+        Job(run=f"other-{number}", labels={"gpus": str(number)}).wait(number).train(20)
+    whole = for_runs(Run.objects.all(), START, START + DAY, START + 30)
+    monkeypatch.setattr(report, "RUNS_PER_QUERY", 2)
+    assert for_runs(Run.objects.all(), START, START + DAY, START + 30) == whole
+    assert (whole.run_count, sorted(run.gpus or 0 for run in whole.runs)) == (5, [0, 0, 1, 2, 3])
