@@ -3,10 +3,12 @@
 import fcntl
 import logging
 import os
+import select
 import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
+import psycopg
 from django.apps import apps
 from django.conf import settings
 from django.core.management import call_command
@@ -60,8 +62,17 @@ def is_read_only() -> bool:
 
 def close_if_broken() -> None:
     """Drop this thread's connection if Postgres has closed it, so that the next query opens another."""
-    if connection.connection is not None and not connection.is_usable():
+    if is_postgres() and connection.connection and _has_news(connection.connection) and not connection.is_usable():
         connection.close()
+
+
+def _has_news(session: psycopg.Connection) -> bool:
+    """An idle connection has nothing to read, until its server closes it or its keepalives go unanswered."""
+    if session.closed:
+        return True
+    poll = select.poll()
+    poll.register(session.fileno(), select.POLLIN)
+    return bool(poll.poll(0))
 
 
 @contextmanager
@@ -70,9 +81,17 @@ def snapshot() -> Iterator[None]:
     if connection.in_atomic_block:
         yield
     elif is_postgres():
-        with transaction.atomic(), connection.cursor() as cursor:
-            cursor.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY")
-            yield
+        connection.ensure_connection()
+        session = connection.connection
+        modes = session.isolation_level, session.read_only
+        if not session.closed:  # psycopg adds these to its BEGIN, which spares a round trip
+            session.isolation_level, session.read_only = psycopg.IsolationLevel.REPEATABLE_READ, True
+        try:
+            with transaction.atomic():
+                yield
+        finally:
+            if not session.closed:
+                session.isolation_level, session.read_only = modes
     else:
         connection.ensure_connection()  # connecting sets the mode
         usual = connection.transaction_mode  # type: ignore[attr-defined]
