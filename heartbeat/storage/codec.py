@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterable
-from functools import lru_cache, partial
+from functools import lru_cache
 
 import numpy as np
 import zstandard
@@ -21,7 +21,10 @@ class _Zstd(threading.local):
 
 
 _zstd = _Zstd()
-_body = partial(body_of, version=VERSION, what="Stored data")
+
+
+def _body(stored: bytes | memoryview) -> bytes | memoryview:
+    return body_of(stored, VERSION, "Stored data")
 
 
 def pack(content: bytes) -> bytes:

@@ -13,7 +13,7 @@ from heartbeat import database, prepared
 from heartbeat.models import Chunk, Inbox, Metric, Run, State
 from heartbeat.models.series import CHUNK_POINTS
 from heartbeat.storage import codec, inbox
-from heartbeat.storage.inbox import Key
+from heartbeat.storage.columns import Key, of_rows
 from heartbeat.storage.points import Points, by_step, joined, rollup
 
 logger = logging.getLogger(__name__)
@@ -75,7 +75,7 @@ def compact(run_id: int) -> int:
     ranks = list({rank for [rank] in prepared.select(Inbox, "rank", limit=PASS_RANKS, **waiting)})
     rows = prepared.select(Inbox, "id, points, received", limit=PASS_ROWS, rank=ranks, **waiting) if ranks else []
     if ids := inbox.within((row[:2] for row in rows), PASS_POINTS):
-        columns = inbox.columns(id=ids)
+        columns = of_rows(ids)
         _write(run_id, columns, max(row[2] for row in rows[: len(ids)]))
         prepared.delete(Inbox, ids)
         inbox.count_out(len(ids), sum(map(len, columns.values())))

@@ -11,7 +11,7 @@ from heartbeat import database
 from heartbeat.models import Attempt, Chunk, Metric
 from heartbeat.models.series import CHUNK_POINTS
 from heartbeat.steps import KeptSteps
-from heartbeat.storage import codec, inbox
+from heartbeat.storage import codec, columns, inbox
 from heartbeat.storage.points import POINT, Points, by_step
 
 ROWS_PER_FETCH = 64
@@ -63,7 +63,7 @@ def _pieces(
         for attempt_id, *rest in rows.iterator(ROWS_PER_FETCH):
             yield metric.msg_type, metric.name, numbers[attempt_id], *rest
     of_kinds = {"(kinds & %s) > 0": sum({inbox.kind_bit(metric.msg_type) for metric in metrics})}
-    for (msg_type, name, attempt_id, *source), arrived in inbox.paged_columns(of_kinds, names, run_id=run_id):
+    for (msg_type, name, attempt_id, *source), arrived in columns.in_pages(of_kinds, names, run_id=run_id):
         if wanted_type not in (None, msg_type):
             continue
         for start in range(0, len(arrived), CHUNK_POINTS):

@@ -2,10 +2,10 @@
 
 import struct
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import groupby, repeat, starmap
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -15,23 +15,10 @@ from heartbeat import prepared, stretches
 from heartbeat.beats import MSG_TYPES, TRAIN_METRICS, Batch, Beat
 from heartbeat.models import Inbox
 from heartbeat.storage import codec
-from heartbeat.storage.points import Points, joined, make_points
 
 COUNTER_SQL = """INSERT INTO heartbeat_ingestcounter AS t (id, "rows", points) VALUES (1, %s, %s)
     ON CONFLICT (id) DO UPDATE SET "rows" = t."rows" + excluded."rows", points = t.points + excluded.points"""
-PAGE_POINTS, PAGE_ROWS, FEW_ROWS = 200_000, 4096, 1024
 NARROW_FROM_BEATS = 64  # a table of this many holds float32 if that loses nothing, which makes it quicker to compress
-
-
-class Key(NamedTuple):
-    """What tells one of a run's series from the others."""
-
-    msg_type: str
-    name: str
-    attempt_id: int
-    rank: int
-    host: str
-    device: str
 
 
 class Table(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
@@ -52,14 +39,14 @@ class Table(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
         return cls(names, places, narrow.tobytes(), narrow.itemsize)
 
     def matrix(self) -> NDArray[np.float64]:
-        return _matrix(self.values, self.width, len(self.names))
+        return matrix_of(self.values, self.width, len(self.names))
 
     def metrics(self) -> Iterator[dict[str, float]]:
         rows = struct.iter_unpack(f"<{len(self.names)}{'d' if self.width == 8 else 'f'}", self.values)
         return map(dict, map(zip, repeat(self.names), rows))
 
 
-def _matrix(values: bytes, width: int, columns: int) -> NDArray[np.float64]:
+def matrix_of(values: bytes, width: int, columns: int) -> NDArray[np.float64]:
     with np.errstate(invalid="ignore"):
         return np.frombuffer(values, f"<f{width}").astype(np.float64, copy=False).reshape(-1, columns)
 
@@ -189,85 +176,3 @@ def within(rows: Iterable[tuple[int, int]], max_points: int) -> list[int]:
         if max_points <= 0:
             break
     return ids
-
-
-class _Matrix:
-    """The tables of one source that hold the same names, end to end."""
-
-    def __init__(self) -> None:
-        self.places: list[int] = []
-        self.beats: list[Beat] = []
-        self.values: list[bytes] = []
-
-
-def columns(
-    tests: dict[str, Any] | None = None, names: Collection[str] | None = None, **equal: Any
-) -> dict[Key, Points]:
-    """Each series' points in the rows that `prepared.select` finds, in their order of arrival; or only some names'."""
-    return _columns_of(prepared.select(Inbox, "attempt_id, rank, host, payload", tests, **equal), names)
-
-
-def _columns_of(rows: Iterable[Any], names: Collection[str] | None) -> dict[Key, Points]:
-    chosen = None if names is None else set(names)
-    pieces: dict[Key, list[tuple[list[int], Points]]] = defaultdict(list)
-    # The sources of one shape share their arrays, since a large job has thousands with a point or two each.
-    for (msg_type, shape, width), matrices in _matrices(rows, chosen).items():
-        beats = [beat for matrix in matrices.values() for beat in matrix.beats]
-        steps = np.array([beat.step for beat in beats], np.int64)
-        ms = np.rint(np.array([beat.time for beat in beats]) * 1000).astype(np.int64)
-        values = _matrix(b"".join(part for matrix in matrices.values() for part in matrix.values), width, len(shape))
-        for column, name in enumerate(shape):
-            if chosen is None or name in chosen:
-                points, end = make_points(steps, ms, values[:, column]), 0
-                for source, matrix in matrices.items():
-                    start, end = end, end + len(matrix.beats)
-                    pieces[Key(msg_type, name, *source)].append((matrix.places, points[start:end]))
-    return {key: _interleaved(parts) for key, parts in pieces.items()}
-
-
-def _matrices(rows: Iterable[Any], chosen: set[str] | None) -> dict[Any, dict[Any, _Matrix]]:
-    """The tables that hold any chosen name: by their type, names and width, and then by their source."""
-    matrices: dict[Any, dict[Any, _Matrix]] = defaultdict(lambda: defaultdict(_Matrix))
-    before = 0
-    for attempt, rank, host, stored in rows:
-        row = Payload.decode(stored)
-        beats, ranks = row.beats, row.ranks
-        for table in row.tables:
-            if chosen is not None and chosen.isdisjoint(table.names):
-                continue
-            places = table.places
-            first, own_rank = beats[places[0]], ranks[places[0]] if ranks else rank
-            matrix = matrices[first.msg_type, table.names, table.width][attempt, own_rank, host, first.device]
-            if len(places) == len(beats):  # as in most rows
-                matrix.places += range(before, before + len(beats))
-                matrix.beats += beats
-            else:
-                for place in places:
-                    matrix.places.append(before + place)
-                    matrix.beats.append(beats[place])
-            matrix.values.append(table.values)
-        before += len(beats)
-    return matrices
-
-
-def paged_columns(tests: dict[str, Any], names: Collection[str] | None, **equal: Any) -> Iterator[tuple[Key, Points]]:
-    """Like `columns`, but it holds few rows at a time, so a series may come in several pieces. Use one snapshot."""
-    # A live run mostly has few rows, all small, and then one query is enough.
-    fields = f"attempt_id, rank, host, CASE WHEN points <= {PAGE_POINTS // FEW_ROWS} THEN payload END"
-    small = prepared.select(Inbox, fields, tests, limit=min(FEW_ROWS, PAGE_ROWS), **equal)
-    if len(small) < min(FEW_ROWS, PAGE_ROWS) and all(row[-1] is not None for row in small):
-        yield from _columns_of(small, names).items()
-        return
-    after = 0
-    while rows := prepared.select(Inbox, "id, points", tests | {"id > %s": after}, limit=PAGE_ROWS, **equal):
-        ids = within(rows, PAGE_POINTS)
-        after = ids[-1]
-        yield from columns(names=names, id=ids).items()
-        if len(ids) == len(rows) < PAGE_ROWS:
-            return
-
-
-def _interleaved(parts: list[tuple[list[int], Points]]) -> Points:
-    if len(parts) == 1:
-        return parts[0][1]
-    return joined([points for _, points in parts]).take(np.argsort(np.concatenate([places for places, _ in parts])))

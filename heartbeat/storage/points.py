@@ -61,8 +61,8 @@ def thin(points: Points, max_points: int, weights: NDArray[np.float64] | None = 
     kinds = len(_non_finite_kinds(values))
     buckets = max(1, (max_points - 2 - kinds) // (3 if kinds else 2))
     reach = np.arange(1.0, len(points) + 1) if weights is None else np.cumsum(weights)
-    starts = np.unique(np.searchsorted(reach, np.arange(buckets) * (reach[-1] / buckets), side="right"))
-    kept = _keep(values, starts)
+    starts = np.searchsorted(reach, np.arange(buckets) * (reach[-1] / buckets), side="right")
+    kept = _keep(values, np.append(starts[:-1][starts[:-1] < starts[1:]], starts[-1]))  # without empty buckets
     if len(kept) > max_points:  # too few for even one bucket: the ends go first, then the highest, then the lowest
         finite = np.where(np.isfinite(values), values, np.nan)[kept]
         wanted = [kept[-1], kept[0], kept[np.argsort(-finite)[0]], kept[np.argsort(finite)[0]], *kept]

@@ -5,7 +5,6 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from functools import cache
 from itertools import groupby, zip_longest
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -14,16 +13,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from heartbeat import beats, database, limits, prepared
-from heartbeat.models import Chunk, Inbox, Metric
+from heartbeat.models import Chunk, Inbox
 from heartbeat.models.series import CHUNK_POINTS
 from heartbeat.steps import STEPPED_TYPES, KeptSteps
-from heartbeat.storage import codec, inbox
+from heartbeat.storage import codec, columns, inbox
+from heartbeat.storage.columns import Key
 from heartbeat.storage.compaction import COARSE, FINE
-from heartbeat.storage.inbox import Key
 from heartbeat.storage.points import Points, by_step, in_range, joined, thin
 
-ATTEMPTS_SQL = """SELECT id, number, (SELECT MAX(s.rank) FROM heartbeat_sender s WHERE s.attempt_id = a.id)
-    FROM heartbeat_attempt a WHERE run_id = %s"""
+# In one round trip: a run's attempts, each with its number and its highest rank, and its metrics of some names.
+OUTLINE_SQL = """SELECT id, NULL, number, (SELECT MAX(s.rank) FROM heartbeat_sender s WHERE s.attempt_id = a.id)
+    FROM heartbeat_attempt a WHERE run_id = %s
+    UNION ALL SELECT id, name, NULL, NULL FROM heartbeat_metric WHERE run_id = %s AND msg_type = %s AND name IN ({})
+    ORDER BY id"""
 IDS_PER_QUERY = 5000
 DEFAULT_POINTS = 2000
 MIN_POINTS = 8  # enough for a curve's ends, its extremes and its non-finite values
@@ -80,7 +82,7 @@ class _Pieces:
     """What has been fetched of one series. Chunks go by their id, which is their order of arrival."""
 
     whole: dict[int, bytes] = field(default_factory=dict)  # full chunks within the range, as their coarse rollups
-    partial: list[int] = field(default_factory=list)  # the other chunks, whose points go to `exact`
+    partial: list[int] = field(default_factory=list)  # chunks whose points have yet to be fetched into `exact`
     exact: dict[int, Points] = field(default_factory=dict)
 
     def count(self) -> int:
@@ -115,7 +117,7 @@ class _Query(NamedTuple):
 
     @property
     def overlapping(self) -> dict[str, int]:
-        return {"last_step >= %s": self.low, "first_step <= %s": self.high}
+        return _bounds("last_step", self.low, "first_step", self.high, limits.STEP)
 
     @property
     def chunk_filters(self) -> dict[str, Any]:
@@ -128,13 +130,17 @@ class _Query(NamedTuple):
 
     @property
     def inbox_tests(self) -> dict[str, Any]:
-        low, high = self.ranks
-        of_ranks = {'COALESCE(last_rank, "rank") >= %s': low, '"rank" <= %s': high}
+        of_ranks = _bounds('COALESCE(last_rank, "rank")', self.ranks[0], '"rank"', self.ranks[1], limits.RANK)
         return of_ranks | {"(kinds & %s) > 0": inbox.kind_bit(self.msg_type)}
 
     def wants(self, key: Key) -> bool:
         is_its_source = self.ranks[0] <= key.rank <= self.ranks[1] and self.filters.get("device") in (None, key.device)
         return is_its_source and key.msg_type == self.msg_type
+
+
+def _bounds(last: str, low: int, first: str, high: int, limit: int) -> dict[str, int]:
+    """Tests that a row's span reaches into a range. One that every row would pass is left out, to spare planning it."""
+    return ({f"{last} >= %s": low} if low else {}) | ({f"{first} <= %s": high} if high < limit else {})
 
 
 def read_series(
@@ -156,11 +162,9 @@ def read_series(
     """
     curves: dict[Key, _Curve] = {}
     with database.snapshot():
-        metrics = dict(prepared.select(Metric, "id, name", run_id=run_id, msg_type=msg_type, name=list(names)))
+        metrics, attempts, has_ranks = _outline(run_id, msg_type, names)
         if not metrics:
             return []
-        found = prepared.execute(ATTEMPTS_SQL, [run_id])
-        attempts, has_ranks = {pk: number for pk, number, _ in found}, any(highest for *_, highest in found)
         kept = KeptSteps.load(run_id) if len(attempts) > 1 and msg_type in STEPPED_TYPES else KeptSteps({})
         if steps == Steps.DISCARDED and not kept.replaced_attempts():
             return []
@@ -189,6 +193,15 @@ def read_series(
         if key.attempt_id in attempts  # inside a transaction that is no snapshot, one may have begun meanwhile
     ]
     return sorted(series, key=lambda item: (item.attempt, item.name, item.rank, item.host, item.device))
+
+
+def _outline(run_id: int, msg_type: str, names: Collection[str]) -> tuple[dict[int, str], dict[int, int], bool]:
+    """The metrics' names and the attempts' numbers, each by id, and whether any rank other than 0 has sent."""
+    sql = OUTLINE_SQL.format(", ".join(["%s"] * len(names)))
+    rows = prepared.execute(sql, [run_id, run_id, msg_type, *names], prepare=len(names) == 1) if names else []
+    metrics = {pk: name for pk, name, _, _ in rows if name is not None}
+    attempts = {pk: number for pk, name, number, _ in rows if name is None}
+    return metrics, attempts, any(highest for *_, highest in rows)
 
 
 def _plan(query: _Query, has_ranks: bool) -> Iterator[_Query]:
@@ -221,7 +234,7 @@ def _plan(query: _Query, has_ranks: bool) -> Iterator[_Query]:
 
 def _read(query: _Query, ranks: dict[tuple[str, int], set[int]], max_ranks: int | None) -> dict[Key, _Curve]:
     """Read one slice. `ranks` holds the ranks read so far for each name and attempt, and is updated."""
-    found = _gather(query)
+    found = _gather(query, with_unfilled=max_ranks is None)
     if max_ranks is not None:
         for key in sorted(found, key=lambda key: key.rank):
             taken = ranks[key.name, key.attempt_id]
@@ -244,23 +257,29 @@ def _read(query: _Query, ranks: dict[tuple[str, int], set[int]], max_ranks: int 
     }
 
 
-def _gather(query: _Query) -> dict[Key, _Pieces]:
-    columns = "id, first_step, last_step, coarse, metric_id, attempt_id, rank, host, device"
-    of_ranks = {'"rank" >= %s': query.ranks[0], '"rank" <= %s': query.ranks[1]}
-    rows = prepared.select(Chunk, columns, of_ranks | query.overlapping, **query.chunk_filters)
+def _gather(query: _Query, with_unfilled: bool) -> dict[Key, _Pieces]:
+    """Fetching the unfilled chunks' points at once spares a query, but is a waste if most ranks are left out later."""
+    unfilled = f"CASE WHEN count < {CHUNK_POINTS} THEN data END" if with_unfilled else "NULL"
+    fields = f"id, first_step, last_step, coarse, {unfilled}, metric_id, attempt_id, rank, host, device"
+    of_ranks = _bounds('"rank"', query.ranks[0], '"rank"', query.ranks[1], limits.RANK)
+    rows = prepared.select(Chunk, fields, of_ranks | query.overlapping, **query.chunk_filters)
     found: dict[Key, _Pieces] = defaultdict(_Pieces)
-    range_of = cache(query.range_of)
-    for (metric_id, *source), chunks in groupby(rows, itemgetter(slice(4, None))):
+    for (metric_id, *source), chunks in groupby(rows, itemgetter(slice(5, None))):
         key = Key(query.msg_type, query.metrics[metric_id], *source)
-        low, high = range_of(key)
-        for chunk_id, first, last, coarse in map(itemgetter(slice(4)), chunks):
+        low, high = query.range_of(key)
+        if not (overlapping := [chunk[:5] for chunk in chunks if low <= chunk[2] and chunk[1] <= high]):
+            continue
+        pieces = found[key]
+        for chunk_id, first, last, coarse, data in overlapping:
             if coarse and low <= first and last <= high:
-                found[key].whole[chunk_id] = coarse
-            elif low <= last and first <= high:
-                found[key].partial.append(chunk_id)
+                pieces.whole[chunk_id] = coarse
+            elif data:
+                pieces.exact[chunk_id] = in_range(codec.decode_points(data), low, high)
+            else:
+                pieces.partial.append(chunk_id)
 
     for place, (key, arrived) in enumerate(_from_inbox(query), FIRST_INBOX_ID):
-        if query.wants(key) and len(points := in_range(arrived, *range_of(key))):
+        if query.wants(key) and len(points := in_range(arrived, *query.range_of(key))):
             found[key].exact[place] = points
     return found
 
@@ -269,7 +288,7 @@ def _from_inbox(query: _Query) -> Iterable[tuple[Key, Points]]:
     tests = query.inbox_tests
     if query.steps == Steps.DISCARDED:  # spares decoding the newest attempt's rows, which are most of them
         tests["attempt_id <= %s"] = max(query.kept.replaced_attempts())
-    return inbox.paged_columns(tests, set(query.metrics.values()), **query.inbox_filters)
+    return columns.in_pages(tests, set(query.metrics.values()), **query.inbox_filters)
 
 
 def _thin_to_total(curves: Collection[_Curve], total_points: int) -> None:

@@ -11,7 +11,7 @@ import pytest
 from dashboard.figures import lines
 from dashboard.figures.lines import Window
 from heartbeat import limits, storage
-from heartbeat.storage import inbox, reading
+from heartbeat.storage import columns, reading
 from tests.support.jobs import compact_everything, fetch_run, send
 
 pytestmark = pytest.mark.django_db
@@ -34,7 +34,7 @@ def plain(found):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_an_export_is_sorted_however_its_points_arrived(api, monkeypatch, seed):
-    monkeypatch.setattr(inbox, "PAGE_POINTS", 3000)
+    monkeypatch.setattr(columns, "PAGE_POINTS", 3000)
     rng, sent = random.Random(seed), []
     for batch in range(8):
         rank, names = rng.choice([10, 2, 2]), rng.choice(["ba", "b", "cb"])
@@ -60,7 +60,7 @@ def test_a_read_in_many_passes_gives_what_one_pass_gives(monkeypatch, pass_point
     expected = [plain(storage.read_series(run, "abc", **options)) for options in reads]
     assert [row[:2] for row in expected[2]] == [("a", 0), ("a", 1), ("b", 1), ("b", 2), ("c", 2), ("c", 3)]
     monkeypatch.setattr(reading, "PASS_POINTS", pass_points)
-    monkeypatch.setattr(inbox, "PAGE_POINTS", 100)
+    monkeypatch.setattr(columns, "PAGE_POINTS", 100)
     assert [plain(storage.read_series(run, "abc", **options)) for options in reads] == expected
 
 
