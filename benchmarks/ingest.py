@@ -10,9 +10,10 @@ import psycopg
 
 from benchmarks.load import NAMES, flood
 from benchmarks.trackers import MLflow, Tracker, Trackio, Trainbeat
+from heartbeat import limits
 from tests.support.services import Postgres
 
-WORK, OTHERS = ["1", "10", "bulk"], ["mlflow", "trackio", "embedded"]
+WORK, OTHERS = ["1", "10", "bulk", "largest"], ["mlflow", "trackio", "embedded"]
 
 
 def rate(tracker: Tracker, batch: int, connections: int, seconds: float) -> float:
@@ -53,7 +54,9 @@ def main() -> None:
             for work in args.work:
                 for tracker, sizes in bulk.items():
                     seconds = args.seconds if isinstance(tracker, Trainbeat) else args.seconds / 3
-                    shapes = sizes if work == "bulk" else [(int(work), 8)]
+                    shapes = [(int(work), 8)] if work.isdigit() else sizes
+                    if work == "largest" and isinstance(tracker, Trainbeat):
+                        shapes = [(limits.BATCH_HEARTBEATS, 1)]
                     with psycopg.connect(ours.database) as connection:
                         connection.execute("CHECKPOINT")  # nobody pays for the turn before
                     rates[work, tracker].append(max(rate(tracker, *shape, seconds) for shape in shapes))
@@ -62,7 +65,7 @@ def main() -> None:
         ratio = statistics.median(rates[work, ours]) / statistics.median(found)
         spread = f"{min(found):,.0f} to {max(found):,.0f}"
         print(
-            f"{work:>4} a request  {tracker.name:20}{statistics.median(found):>11,.0f}  ({spread})  ours: {ratio:.1f}x"
+            f"{work:>7} a request  {tracker.name:20}{statistics.median(found):>11,.0f}  ({spread})  ours: {ratio:.1f}x"
         )
 
 

@@ -15,6 +15,12 @@ def actor_of(request: Request) -> Actor:
     return cast(Actor, request.auth)
 
 
+def split_authorization(header: str) -> tuple[str, str]:
+    """The scheme, in lower case, and the secret."""
+    scheme, _, secret = header.strip().partition(" ")
+    return scheme.lower(), secret.strip()
+
+
 class BearerAuthentication(authentication.TokenAuthentication):
     keyword = "Bearer"
 
@@ -22,12 +28,12 @@ class BearerAuthentication(authentication.TokenAuthentication):
         header = request.META.get("HTTP_AUTHORIZATION")
         if not header:
             return None
-        scheme, _, secret = header.strip().partition(" ")
-        if scheme.lower() == "basic":
+        scheme, secret = split_authorization(header)
+        if scheme == "basic":
             return None  # meant for a proxy in front of us; the login may still do
-        if scheme.lower() != "bearer":
+        if scheme != "bearer":
             raise exceptions.AuthenticationFailed("Send the token as `Authorization: Bearer TOKEN`.")
-        actor = actor_for_token(secret.strip())
+        actor = actor_for_token(secret)
         if actor is None:
             raise exceptions.AuthenticationFailed("The token is unknown or has been revoked.")
         return None, actor

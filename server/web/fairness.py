@@ -16,6 +16,7 @@ from typing import IO, Any
 import msgspec
 
 from heartbeat import values
+from heartbeat.api.auth import split_authorization
 from heartbeat.api.bodies import GZIP_MAGIC
 from heartbeat.api.groups import MAX_BODY_BYTES
 from server.web.threads import SENDER_PATHS, is_agents
@@ -55,14 +56,13 @@ class Ticket:
         start, size = _glance(environ["wsgi.input"], int(environ["CONTENT_LENGTH"]))
         run, is_vital = RUN.search(start), size <= GLANCE_BYTES and bool(VITAL.search(start))
         size_class = 0 if is_vital else (size // SMALL_BYTES).bit_length()
-        scheme, _, token = environ.get("HTTP_AUTHORIZATION", "").strip().partition(" ")
-        token = token.strip()
+        scheme, token = split_authorization(environ.get("HTTP_AUTHORIZATION", ""))
         if is_agents(environ):
             token = AGENTS + token
             if AGENT_NEWS.search(start):
                 return cls(token, b"\0news", is_vital=True, size=size)  # ahead of the readings
         is_post = environ["PATH_INFO"].removesuffix("/") in SENDER_PATHS and environ["REQUEST_METHOD"] == "POST"
-        may_join = is_post and not environ["QUERY_STRING"] and scheme.lower() == "bearer" and size <= MAX_BODY_BYTES
+        may_join = is_post and not environ["QUERY_STRING"] and scheme == "bearer" and size <= MAX_BODY_BYTES
         is_routine = may_join and environ.get("HTTP_PRIORITY") == ROUTINE
         return cls(token, run[1] if run else b"", size_class, is_vital, size, may_join, is_routine)
 

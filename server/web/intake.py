@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from weakref import WeakValueDictionary
 
+from heartbeat.api.auth import split_authorization
 from server.web.ingest import MAX_WAIT_SECONDS, Overloaded
 
 LARGE_BYTES = 2**16  # as sent; a vital request is never larger
@@ -31,7 +32,8 @@ async def place(authorization: str, length: int) -> AsyncIterator[None]:
     if length <= LARGE_BYTES:
         yield
         return
-    places = _by_token.setdefault(authorization.strip().partition(" ")[2].strip(), _Places())
+    _, token = split_authorization(authorization)
+    places = _by_token.setdefault(token, _Places())
     try:
         async with asyncio.timeout(MAX_WAIT_SECONDS):
             await places.free.acquire()

@@ -185,6 +185,39 @@ def test_requests_behind_one_that_is_stuck_get_another_thread_and_go_as_a_group(
 
 
 @pytest.mark.once
+@pytest.mark.parametrize("runs", ["a", "abcd"])
+def test_senders_that_post_again_at_once_stay_in_one_group_and_a_lone_one_never_waits(monkeypatch, runs):
+    groups = []
+
+    def answer_group(requests):
+        groups.append(len(requests))
+        if len(groups) == 5 and len(runs) > 1:
+            monkeypatch.setattr(ingest, "MAX_SECONDS_BETWEEN_GROUPS", 0)  # or the thread would outlast the test
+        return dict.fromkeys(range(len(requests)), (200, [], b""))
+
+    async def post_steps(dispatcher, run):
+        for step in range(1, 6):
+            await dispatcher.run(step_of(run, step))
+            await asyncio.sleep(0.002 * runs.index(run))
+
+    async def main():
+        dispatcher = ingest.Dispatcher(threads.INGEST)
+        with monkeypatch.context() as held:
+            held.setattr(dispatcher, "_start_thread", lambda up_to: None)
+            senders = asyncio.gather(*(post_steps(dispatcher, run) for run in runs))
+            await asyncio.sleep(0)
+        dispatcher._start_thread(up_to=1)
+        await senders
+
+    monkeypatch.setattr(ingest, "MAX_SECONDS_BETWEEN_GROUPS", 600)
+    monkeypatch.setattr(ingest, "SECONDS_BEFORE_ANOTHER_THREAD", 600)
+    monkeypatch.setattr(threads, "answer", lambda request: answer_group([request])[0])
+    monkeypatch.setattr(threads, "answer_group", answer_group)
+    asyncio.run(main())
+    assert groups == [len(runs)] * 5
+
+
+@pytest.mark.once
 def test_routine_requests_wait_for_each_other_and_news_does_not_wait_for_them(monkeypatch):
     served = []
 
