@@ -66,8 +66,12 @@ def test_what_a_job_sends_stays_text_on_every_page(admin, language):
             assert "<img src=x" not in text_of(response) and 'href="//example' not in text_of(response), path
 
 
+ODD_TO_A_DATABASE = ["\0", "-1", "9" * 30, "train_metrics:\0", "é" * 999]
+ODD_TO_A_VIEW = ["", "²", "nan", "a__b=c", "0=1", "-"]
+
+
 @pytest.mark.parametrize(
-    "odd", ["", "\0", "-1", "9" * 30, "²", "nan", "a__b=c", "0=1", "-", "train_metrics:\0", "é" * 999]
+    "odd", [*ODD_TO_A_DATABASE, *(pytest.param(odd, marks=pytest.mark.once) for odd in ODD_TO_A_VIEW)]
 )
 def test_a_mistyped_address_never_breaks_a_page(admin, odd):
     run = job(*losses(2.0, 1.0), CRASH, experiment="sweep")

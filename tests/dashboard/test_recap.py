@@ -97,6 +97,7 @@ def test_looking_does_not_change_the_role_of_a_user_with_no_profile(client, db):
     assert "No run has crashed" in text_of(client.get("/recap")) and role_of(user) == "admin"
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("path", ["/recap", "/", "/alerts?state=all", "/cluster/goodput", "/settings/silences"])
 def test_a_pages_queries_do_not_grow_with_its_runs(admin, path):
     def queries():

@@ -4,16 +4,12 @@ from itertools import count
 
 import pytest
 
-from alerts.diagnoses import diagnose_due
-from alerts.pipeline import evaluate_due
-from diagnosis import schedule
 from diagnosis.hosts import gone
-from heartbeat import pulse
-from server.tasks import check_hosts
 from tests.alerts.notify.conftest import bot, pager, receiver, world  # noqa: F401
 from tests.support import reports
 from tests.support.hosts import Job, end, ping
 from tests.support.jobs import START
+from tests.support.schedule import run_tasks
 
 ECC = "RuntimeError: CUDA error: uncorrectable ECC error encountered"
 LAUNCH_FAILURE = "RuntimeError: CUDA error: unspecified launch failure"
@@ -58,11 +54,10 @@ class Fleet:
         job.send(self.at, [job.batch(self.at, rank, end("failed", trace))])
 
     def wait(self, seconds):
-        for _ in range(seconds):
+        for left in reversed(range(seconds)):
             now = self.world.now
-            pulse.record(schedule.COMPONENT, now)
-            for task in (gone.end_due, check_hosts, evaluate_due, diagnose_due):
-                task(now)
+            gone.end_due(now)
+            run_tasks(now, left)
             self.world.deliver()
             self.world.now += 1
 

@@ -16,6 +16,7 @@ from tests.hosts.conftest import CLOSED, ECC, LAUNCH_FAILURE, process
 from tests.support.hosts import end, ping
 from tests.support.reports import busy_gpu, gpu, port, xid
 
+pytestmark = pytest.mark.once
 OOM_KILL = [
     "python invoked oom-killer: gfp_mask=0xcc0(GFP_KERNEL), order=0, oom_score_adj=0",
     "Memory cgroup out of memory: Killed process 4242 (python) total-vm:90000000kB, anon-rss:80000000kB",
@@ -97,6 +98,7 @@ def test_the_hosts_card_mentions_the_owners_of_its_runs(fleet, world):
 
 
 @pytest.mark.parametrize("how", ["silenced", "off", "milder"])
+@pytest.mark.twice
 def test_runs_have_their_own_cards_unless_the_hosts_says_as_much(fleet, bot, how):
     path, body = {
         "silenced": ("silences", {"match": {"rule": "host_fault"}, "duration": "1h"}),
@@ -110,6 +112,7 @@ def test_runs_have_their_own_cards_unless_the_hosts_says_as_much(fleet, bot, how
     assert fleet.host()["state"] == "faulty"
 
 
+@pytest.mark.twice
 def test_a_rule_that_is_turned_on_and_off_later_takes_effect(fleet):
     fleet.log(xid(79))
     for enabled, expected in ((False, []), (True, ["n0"])):
@@ -119,6 +122,7 @@ def test_a_rule_that_is_turned_on_and_off_later_takes_effect(fleet):
 
 
 @pytest.mark.parametrize("acknowledged", [True, False])
+@pytest.mark.twice
 def test_one_fault_is_escalated_once_and_not_at_all_if_acknowledged(fleet, world, acknowledged):
     chat, boss = world.channel("chat"), world.channel("boss")
     world.route(chat, escalate_to=boss.channel, escalate_after=300)
@@ -191,6 +195,7 @@ def test_a_kill_that_the_kernel_does_not_explain_is_not_put_down_to_memory(fleet
     assert bot.titles == ["llama crashed"] and "shows no OOM kill" in bot.messages[0].text
 
 
+@pytest.mark.twice
 def test_a_process_whose_ending_arrives_or_that_is_still_heard_is_left_alone(fleet, bot):
     done, alive, wrapped = fleet.job("done"), fleet.job("alive"), fleet.job("wrapped")
     wrapped.send(fleet.at, [wrapped.batch(fleet.at, 0, ping(), wrapper=True, process="w" * 12)])
@@ -225,6 +230,7 @@ def test_a_host_that_keeps_being_first_to_fail_across_jobs_is_suspect(fleet):
 
 
 @pytest.mark.parametrize("error", ["ValueError: bad", "torch.OutOfMemoryError: CUDA out of memory.", None])
+@pytest.mark.twice
 def test_a_sweeps_own_bug_never_counts(fleet, error):
     for name in "abcd":
         job = fleet.job(name, hosts=2, experiment="sweep")
@@ -237,6 +243,7 @@ def test_a_sweeps_own_bug_never_counts(fleet, error):
     assert fleet.host("n1")["state"] == "healthy"
 
 
+@pytest.mark.twice
 def test_the_straggler_of_three_jobs_is_suspect_even_when_they_are_deleted(fleet, world):
     for name, state in (("a", "healthy"), ("b", "healthy"), ("c", "suspect")):
         run = fleet.job(name, hosts=2).run
@@ -255,6 +262,7 @@ def test_the_straggler_of_three_jobs_is_suspect_even_when_they_are_deleted(fleet
         ({"hung": [{"what": "disk", "name": "/lustre", "seconds": 20}]}, "storage", ["llama crashed"]),
     ],
 )
+@pytest.mark.twice
 def test_an_agents_finding_explains_a_job_that_saw_only_lost_peers(fleet, bot, reading, cause, cards):
     job = fleet.job(hosts=2)
     fleet.report("n1")
@@ -278,6 +286,7 @@ def test_a_hosts_alert_follows_the_route_for_its_cause(fleet, world, bot):
     assert (hardware.titles, bot.titles) == (["n0 became faulty"], ["n1 became faulty"])
 
 
+@pytest.mark.twice
 def test_a_kill_is_seen_although_the_job_has_another_name_for_the_machine(fleet, bot):
     job = fleet.job(size=2)
     fleet.wait(2)
@@ -298,6 +307,7 @@ def test_network_errors_of_one_host_alone_or_of_one_sweep_make_no_suspect(fleet,
 
 @pytest.mark.parametrize("owners, state", [("aaa", "healthy"), ("abc", "suspect")])
 @pytest.mark.parametrize("trouble", ["hang", "unknown", "straggler"])
+@pytest.mark.twice
 def test_one_persons_hangs_and_stragglers_count_once_whatever_the_runs_are_called(fleet, trouble, owners, state):
     for number, owner in enumerate(owners):
         attempt = fleet.job(f"debug-{number}", hosts=2, owner=owner).run.attempts.get()
@@ -342,6 +352,7 @@ def test_an_oom_kill_of_something_else_is_not_the_reason_for_a_kill(fleet):
     assert found["cause"] == "unknown" and all(one["source"] != "kernel log" for one in found["evidence"])
 
 
+@pytest.mark.twice
 def test_a_hosts_card_names_no_run_that_had_just_ended_for_another_reason(fleet, bot):
     fleet.job("running")
     fleet.fail(fleet.job("buggy"), 0, "ValueError: bad shape")

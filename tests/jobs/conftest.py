@@ -4,15 +4,12 @@ from itertools import count
 
 import pytest
 
-from alerts.diagnoses import diagnose_due
-from alerts.pipeline import evaluate_due
-from diagnosis import schedule
-from heartbeat import pulse
 from heartbeat.models import Run, Token
-from server.tasks import check_hosts, end_gone_senders
+from server.tasks import end_gone_senders
 from tests.alerts.notify.conftest import bot, world  # noqa: F401
 from tests.support.hosts import Job, end, ping
 from tests.support.jobs import START
+from tests.support.schedule import run_tasks
 
 CLOSED = "RuntimeError: [../third_party/gloo/gloo/transport/tcp/pair.cc:534] Connection closed by peer [10.0.0.2]:4711"
 
@@ -70,15 +67,14 @@ class Cluster:
         job.send(self.at, [job.batch(self.at, rank, end(status, message))])
 
     def wait(self, seconds, *training, every=1):
-        for _ in range(0, seconds, every):
+        for left in reversed(range(0, seconds, every)):
             now = self.world.now
             for job in training:
                 job.post_all(self.at, {"step": 20 + int(self.at), "loss": 1.0}, ping())
             if self.is_watched and (every >= 10 or self.at % 10 == 9):
                 self.poll()
-            pulse.record(schedule.COMPONENT, now)
-            for task in (end_gone_senders, check_hosts, evaluate_due, diagnose_due):
-                task(now)
+            end_gone_senders(now)
+            run_tasks(now, left if every == 1 else 0)
             self.world.deliver()
             self.world.now += every
 

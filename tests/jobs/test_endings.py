@@ -6,6 +6,7 @@ from tests.jobs.conftest import CLOSED
 from tests.support.hosts import ping
 from tests.support.jobs import send
 
+pytestmark = pytest.mark.once
 BUG = "Traceback (most recent call last):\n  File \"train.py\", line 8, in <module>\n    x['a']\nKeyError: 'a'"
 DEATHS = {
     "SIGTERM": [("terminated", "Received SIGTERM")] * 2,
@@ -141,6 +142,7 @@ def test_a_failing_squeue_ends_no_job_and_delays_no_page(cluster):
     assert len(cluster.alerts()) == 1
 
 
+@pytest.mark.twice
 def test_a_job_that_is_missing_from_a_list_has_not_ended(cluster):
     job = cluster.start()
     cluster.jobs.clear()
@@ -237,6 +239,7 @@ def test_a_script_that_completes_does_not_hide_that_its_program_vanished(cluster
     assert [alert["cause"] for alert in cluster.alerts()] == ["silent"]
 
 
+@pytest.mark.twice
 def test_a_job_that_posts_by_hand_finishes_with_its_job(cluster):
     cluster.submit()
     send({"step": 1, "loss": 1}, ping(1), cluster="default", job_id="77")
@@ -256,6 +259,7 @@ def test_a_job_that_failed_without_a_word_blames_no_rank_or_host(cluster):
     assert alert["summary"].endswith("The job failed with exit code 3.")
 
 
+@pytest.mark.twice
 def test_a_person_who_cancels_again_and_again_is_no_restart_loop(cluster):
     for number in range(5):
         cluster.submit(job_id := str(number))

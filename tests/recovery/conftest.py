@@ -113,6 +113,7 @@ class SlurmJob:
 
 class Cluster:
     TICK = 2  # seconds
+    IDLE_TICK = 5  # while no job trains, since a tick takes a tenth of a second of CPU
 
     def __init__(self, world, api):  # noqa: F811
         self.world, self.api, self.ids, self.jobs, self.requeues = world, api, count(77), [], []
@@ -145,9 +146,14 @@ class Cluster:
             job.requeue()
         return {"id": action["id"], "state": "done", "message": "Requeued."}
 
+    @property
+    def tick(self):
+        return self.TICK if any(job.is_training for job in self.jobs) else self.IDLE_TICK
+
     def wait(self, seconds):
-        for _ in range(0, seconds, self.TICK):
-            self.world.now += self.TICK
+        end = self.now + seconds
+        while self.now < end:
+            self.world.now += max(self.TICK, min(self.tick, end - self.now))
             for job in self.jobs:
                 job.tick()
             if self.is_watched and self.poll() and self.obeys:
@@ -164,7 +170,7 @@ class Cluster:
         deadline = self.now + seconds
         while not condition():
             assert self.now < deadline
-            self.wait(1)
+            self.wait(self.tick)
 
     def skip(self, seconds):
         self.world.now += seconds

@@ -10,6 +10,8 @@ from recovery.models import Action
 from server import restored, stored_times
 from tests.recovery.conftest import STALL_AFTER
 
+pytestmark = pytest.mark.once
+
 
 @pytest.fixture
 def hung(cluster):
@@ -62,6 +64,7 @@ def test_a_restart_whose_result_is_lost_is_known_by_the_jobs_return(cluster, hun
     assert (hung.states, bot.titles) == (["done"], ["llama came back"])
 
 
+@pytest.mark.twice
 def test_an_action_that_was_given_up_is_still_sent_to_finish_what_the_watcher_began(cluster, hung, bot):
     [action] = cluster.poll()
     hung.end("requeued", "queued", started=None, held=True)
@@ -82,6 +85,7 @@ def test_an_action_that_was_given_up_is_not_begun_late(cluster, hung):
     assert hung.states == ["failed"] and not cluster.poll()
 
 
+@pytest.mark.twice
 def test_only_one_watcher_has_an_action_until_it_falls_silent(cluster, hung):
     [action] = cluster.poll()
     assert not cluster.poll(watcher="root@other")
@@ -139,6 +143,7 @@ def test_if_recovery_itself_stops_the_page_goes_out(cluster, bot):
     assert bot.titles == ["llama hung"]
 
 
+@pytest.mark.twice
 def test_after_a_long_outage_of_the_server_no_stale_action_is_handed_out(cluster, hung, bot):
     cluster.world.now += actions.TAKE_SECONDS + 1
     assert not cluster.poll()
@@ -147,6 +152,7 @@ def test_after_a_long_outage_of_the_server_no_stale_action_is_handed_out(cluster
 
 
 @pytest.mark.parametrize("was_handed", [False, True])
+@pytest.mark.twice
 def test_a_job_that_recovers_before_the_watcher_acts_is_left_alone(cluster, hung, bot, was_handed):
     if was_handed:
         cluster.poll()
@@ -212,6 +218,7 @@ def test_a_job_that_can_never_start_without_its_host_is_a_page_at_once(cluster, 
     assert "can never start (BadConstraints): too few nodes may be left without n2." in card.text
 
 
+@pytest.mark.twice
 def test_a_job_that_fails_again_before_it_trains_is_a_page(cluster, bot):
     job = cluster.job().train()
     cluster.restart(job, job.hang)
@@ -244,6 +251,7 @@ def test_a_person_restarts_a_job_with_the_rule_off(cluster, bot):
     assert job.ask(attempt=1).status_code == 409
 
 
+@pytest.mark.twice
 def test_a_person_may_ask_before_the_watchers_first_poll_of_the_job(cluster):
     cluster.poll()
     job = cluster.job(recover=False)
@@ -292,11 +300,13 @@ def test_a_job_that_waits_in_the_queue_after_a_restart_can_be_cancelled(cluster,
     assert (job.states, bot.messages) == (["done", "done"], [])
 
 
+@pytest.mark.twice
 def test_a_restored_backup_hands_out_no_action(cluster, hung):
     restored.settle(was_running=True, now=cluster.now)
     assert not cluster.poll() and hung.states == ["failed"]
 
 
+@pytest.mark.twice
 def test_a_step_of_the_clock_neither_ends_an_action_nor_its_hold(cluster, hung, bot):
     cluster.world.now += 86_400
     stored_times.move(stored_times.Step(86_400, cluster.now, cluster.now))
@@ -305,6 +315,7 @@ def test_a_step_of_the_clock_neither_ends_an_action_nor_its_hold(cluster, hung, 
     assert (hung.states, bot.messages) == (["pending"], [])
 
 
+@pytest.mark.twice
 def test_actions_are_deleted_with_their_run(cluster, hung):
     [action] = cluster.poll()
     housekeeping.delete_run(hung.run)

@@ -24,7 +24,7 @@ SOURCE = """
 def test_a_server_that_is_killed_amid_a_restart_hands_out_the_same_action(new_server, jobs):  # noqa: F811
     with Feishu() as feishu:
         bot = feishu.bot()
-        server = new_server(**bot.env).up()
+        server = new_server(**bot.env).start()
         record = {"id": "77", "state": "running", "nodes": ["n5"], "started": time.time(), "restarts": 0}
         env = server.client_env | {"SLURM_JOB_ID": "77", "SLURMD_NODENAME": "n5", "TRAINBEAT_PING_INTERVAL": "1"}
 
@@ -38,7 +38,7 @@ def test_a_server_that_is_killed_amid_a_restart_hands_out_the_same_action(new_se
         [action] = wait_for(poll, 240)
         assert (action["job"], action["exclude"]) == ("77", ["n5"])
         kill_tree(server.process)
-        server.up()
+        server.start()
         assert [again["id"] for again in poll()] == [action["id"]]
 
         hung.terminate()

@@ -12,10 +12,12 @@ from heartbeat.models import Cluster
 from tests.alerts.notify.conftest import OPERATOR
 from tests.recovery.conftest import IDLE, SPINNING, STALL_AFTER, WRITING
 
+pytestmark = pytest.mark.once
 NO_DRIVER = "RuntimeError: Found no NVIDIA driver on your system."
 NETWORK = "torch.distributed.DistBackendError: NCCL WARN NET/IB : Got completion from peer 10.0.0.2<1> with error 12, opcode 0, len 0, vendor err 129"  # noqa: E501
 
 
+@pytest.mark.twice
 def test_a_hang_is_restarted_without_its_host_and_is_one_quiet_message(cluster, bot):
     job = cluster.job().train()
     hung_at = cluster.now
@@ -34,6 +36,7 @@ def test_a_hang_is_restarted_without_its_host_and_is_one_quiet_message(cluster, 
     assert not Alert.objects.filter(state="firing")
 
 
+@pytest.mark.twice
 def test_a_gpu_fault_is_one_quiet_message_that_names_the_faulty_host(cluster, world, pager):
     chat = world.channel("chat")
     world.route(chat, pager, mention=["all"])
@@ -108,6 +111,7 @@ def test_a_job_that_hangs_after_a_nan_is_not_restarted(cluster):
     assert job.states == ["refused"] and "NaN" in job.actions()[0]["result"]
 
 
+@pytest.mark.twice
 def test_a_job_that_was_asked_to_stop_is_not_restarted(cluster, bot):
     job = cluster.job().train()
     job.ask("stop")
@@ -141,6 +145,7 @@ def test_a_hang_with_no_word_of_cpu_or_io_is_not_restarted(cluster, bot):
     assert_refused(job, bot, "have not reported whether they use CPU or I/O")
 
 
+@pytest.mark.twice
 def test_the_page_for_a_run_that_shows_no_step_is_not_held(cluster, bot):
     job = cluster.job()
     cluster.wait(STALL_AFTER + 10)
@@ -239,6 +244,7 @@ def test_a_run_that_claims_anothers_job_does_not_hold_its_restart_back(cluster):
     assert cluster.requeues == [hung.id]
 
 
+@pytest.mark.twice
 def test_a_job_whose_script_goes_on_after_a_failure_is_not_restarted(cluster, bot):
     job = cluster.job().train()
     job.fail(ends_job=False)
@@ -252,6 +258,7 @@ def test_a_dry_run_promises_no_restart_of_a_job_that_cannot_be_requeued(cluster,
     assert_refused(job.train().hang(), bot, "--no-requeue")
 
 
+@pytest.mark.twice
 def test_torchrun_is_left_to_restart_its_workers(cluster):
     job = cluster.job().train().fail(NETWORK, ends_job=False)
     cluster.wait(20)
@@ -308,6 +315,7 @@ def test_a_bug_is_a_page_even_if_torchrun_restarts_the_job_at_once(cluster, bot)
     assert bot.titles == ["llama crashed"]
 
 
+@pytest.mark.twice
 def test_a_refusal_that_comes_after_the_page_is_a_follow_up(cluster, bot):
     job = cluster.job(recover=False).train().hang()
     job.record["requeueable"] = False
@@ -342,6 +350,7 @@ def test_maintenance_holds_recovery_until_it_ends(cluster, bot):
     assert job.states == ["done"] and not bot.messages
 
 
+@pytest.mark.twice
 def test_muting_an_alert_from_its_card_does_not_hold_recovery(cluster):
     job = cluster.job().train().hang(SPINNING)
     cluster.wait(STALL_AFTER + 4)
@@ -364,6 +373,7 @@ def test_when_the_file_system_stops_the_clusters_limit_holds_and_there_is_one_pa
     assert not cluster.requeues
 
 
+@pytest.mark.twice
 def test_failures_that_come_one_by_one_meet_the_clusters_limit_too(cluster):
     jobs = [cluster.job(f"run-{number}", [f"n{number}"]).train(2) for number in range(3)]
     save_rules({"recover": {"cluster_max": 2}}, cluster=Cluster.objects.get())
@@ -373,6 +383,7 @@ def test_failures_that_come_one_by_one_meet_the_clusters_limit_too(cluster):
     assert [job.states for job in jobs] == [["done"], ["done"], ["refused"]]
 
 
+@pytest.mark.twice
 def test_a_node_that_fails_every_job_at_once_is_avoided_after_the_second(cluster, bot):
     first = cluster.job("alpaca", ["n9"], recover=False).fail(NO_DRIVER)
     cluster.wait(10)

@@ -6,9 +6,13 @@ from django.contrib.auth.models import User
 from alerts.models import Silence
 from heartbeat.models import Sender
 
+pytestmark = pytest.mark.once
+
 
 class Wrapper:
     """It runs around a job of the fixture, and asks at each of the cluster's ticks."""
+
+    is_training = False  # the cluster takes it for one of its jobs
 
     def __init__(self, cluster, job, restarts=2):
         self.cluster, self.job, self.restarts, self.used, self.status = cluster, job, restarts, 0, {}
@@ -50,6 +54,7 @@ def wrapped(cluster, restarts=2, **options):
     return job, wrapper
 
 
+@pytest.mark.twice
 def test_a_hang_that_a_wrapper_mends_is_one_quiet_message(cluster, bot):
     job, wrapper = wrapped(cluster)
     job.hang()
@@ -117,6 +122,7 @@ def test_a_job_that_goes_on_by_itself_is_left_alone(cluster):
     assert (wrapper.answer["action"], wrapper.answer["refusal"], job.states) == (None, None, ["refused"])
 
 
+@pytest.mark.twice
 def test_a_restart_that_the_wrapper_made_alone_is_recorded_once_and_settles_the_servers(cluster):
     job, wrapper = wrapped(cluster)
     wrapper.restart(trouble="failure")

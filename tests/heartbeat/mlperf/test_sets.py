@@ -104,6 +104,7 @@ def test_a_run_watched_live_and_then_uploaded_is_one_run(api, experiment):
     assert (outcome(api), Run.objects.count(), Attempt.objects.count()) == (WHOLE, 5, 5)
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("name", ["", "seed2", "other-name"])
 @pytest.mark.parametrize("seen", [slice(0, 5), slice(0, 12), slice(8, None), slice(None)], ids=str)
 @pytest.mark.parametrize("live_first", [True, False])
@@ -190,6 +191,7 @@ FORMS = {
 }
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("pack", FORMS.values(), ids=FORMS)
 def test_an_archive_of_a_set_becomes_its_runs_once(api, pack):
     others = {"set/scaling.json": b"{}", "set/._result_0.txt": b"\0\5\x16\7", "set/x.py": b'print(":::MLLOG")'}
