@@ -25,7 +25,7 @@ hypothesis_settings.load_profile("seeded")
 PROCESS_FIXTURES = {"server", "new_server", "jobs", "browser", "postgres"}
 DATABASE_FIXTURES = {"db", "transactional_db", "django_db_setup", "server", "new_server"}
 # Their cases differ in what the rules are given, and not in what the database is asked. One case on Postgres is enough.
-SCENARIO_TESTS = ("tests/alerts/test_", "tests/hosts/test_runs.py", "tests/jobs/", "tests/recovery/")
+SCENARIO_TESTS = ("tests/alerts/test_", "tests/jobs/")
 
 
 def pytest_configure(config):
@@ -131,13 +131,13 @@ def new_server(request, tmp_path_factory):
 def server(request, tmp_path_factory):
     """A running server that a module's tests share."""
     with ExitStack() as cleanup:
-        yield _new_server(request, cleanup, tmp_path_factory.mktemp("server"), settings.STACK, {}).up()
+        yield _new_server(request, cleanup, tmp_path_factory.mktemp("server"), settings.STACK, {}).start()
 
 
 @pytest.fixture(scope="module")
 def browser():
     """Playwright runs an event loop, so a module that uses this cannot also use the ORM."""
-    path = program("chromium", "chromium-browser", "google-chrome")
+    path = program("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
 

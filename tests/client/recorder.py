@@ -8,10 +8,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 def eventually(check, timeout=60):
-    deadline = time.monotonic() + timeout
+    began = time.monotonic()
     while not (result := check()):
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.05)
+        assert (waited := time.monotonic() - began) < timeout, "timed out"
+        time.sleep(min(0.05 + waited / 10, 0.5))  # asking takes CPU from what is awaited
     return result
 
 

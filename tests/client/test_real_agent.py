@@ -41,7 +41,7 @@ def with_its_monitor(job):
 def test_a_job_killed_whole_and_a_fatal_xid_each_give_one_card(new_server, jobs, tmp_path, monkeypatch):
     with Feishu() as feishu:
         bot = feishu.bot()
-        server = new_server(**bot.env).up()
+        server = new_server(**bot.env).start()
         token = server.run("token", "create", "agents").stdout.split()[-1]
         for name, value in {"URL": server.url, "TOKEN": token, "NODE": "node-7", "PING_INTERVAL": "1"}.items():
             monkeypatch.setenv(f"TRAINBEAT_{name}", value)

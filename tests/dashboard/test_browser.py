@@ -27,7 +27,7 @@ def site(tmp_path_factory):
         bot = feishu.bot()
         with Server(tmp_path_factory.mktemp("site"), **bot.env) as server:
             server.bot = bot
-            yield server.up()
+            yield server.start()
 
 
 @pytest.fixture

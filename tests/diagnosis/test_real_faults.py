@@ -47,7 +47,7 @@ RAISE = 'raise ValueError("bad batch")'
 def service(request, tmp_path_factory):
     with ExitStack() as cleanup:
         bot = cleanup.enter_context(Feishu()).bot()
-        server = _new_server(request, cleanup, tmp_path_factory.mktemp("server"), "embedded", bot.env).up()
+        server = _new_server(request, cleanup, tmp_path_factory.mktemp("server"), "embedded", bot.env).start()
         server.bot = bot
         yield server
 

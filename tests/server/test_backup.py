@@ -23,7 +23,7 @@ def everything(server):
 @pytest.mark.timeout(900)
 def test_a_backup_moves_a_running_embedded_server_to_postgres_whole_and_back(new_server, tmp_path):
     public = {"TRAINBEAT_PUBLIC_URL": "http://trainbeat.example.com"}
-    embedded = new_server("embedded", **public).up()
+    embedded = new_server("embedded", **public).start()
     beats = [{"step": step, "loss": None if step > 4998 else 1 / (step + 1), "损失": step} for step in range(5000)]
     beats.append({"msg_type": "console", "lines": [[1, "损失 is NaN"]]})
     beats.append({"msg_type": "samples", "step": 7, "samples": [{"prompt": "2+2?", "completion": "四", "reward": 1}]})
@@ -46,7 +46,7 @@ def test_a_backup_moves_a_running_embedded_server_to_postgres_whole_and_back(new
 
     postgres = new_server("postgres", **public)
     postgres.run("restore", tmp_path / "first").check_returncode()
-    assert everything(postgres.up()) == before
+    assert everything(postgres.start()) == before
     postgres.post("heartbeats", batch)
     assert everything(postgres) == before
     assert postgres.post("heartbeats", {"run": "new", "loss": 1})["run_id"] == 3

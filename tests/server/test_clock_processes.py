@@ -57,7 +57,7 @@ def test_hangs_are_paged_after_a_step_back_after_an_hour_ahead_and_across_a_rest
     set_clock(0)
     with Feishu(lambda: time.time() + error) as feishu:
         bot = feishu.bot()
-        server = new_server(**bot.env, PYTHONPATH=str(tmp_path)).up()
+        server = new_server(**bot.env, PYTHONPATH=str(tmp_path)).start()
         work()
         set_clock(-60)
         hang("after-a-step-back")
@@ -70,6 +70,6 @@ def test_hangs_are_paged_after_a_step_back_after_an_hour_ahead_and_across_a_rest
 
         kill_tree(server.process)
         set_clock(-HOUR)
-        server.up()
+        server.start()
         hang("after-a-restart")
     assert server.alerts(server.find_run("healthy")["id"]) == []

@@ -34,7 +34,7 @@ def test_its_commands_make_a_healthy_server_and_so_do_two_of_each(new_server):
     assert server.run(*SERVICES["setup"]["command"]).returncode == 0
     assert not is_healthy("worker")
     for name in ("web", "worker", "diagnosis", "beat", "worker", "beat"):
-        server.spawn(*here(SERVICES[name]["command"]))
+        server.fork(*here(SERVICES[name]["command"]))
     second = new_server("postgres", **{name: server.env[name] for name in ("DATABASE_URL", "REDIS_URL")})
     second.spawn("web", "--port", str(second.port))
     wait_for(lambda: server.answers("readyz") and second.answers("readyz"), 180)

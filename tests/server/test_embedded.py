@@ -48,7 +48,7 @@ def test_the_broker_delivers_every_message_while_it_is_being_written_to(tmp_path
 
 
 def test_twenty_jobs_post_at_once_and_the_database_is_never_locked(new_server):
-    server = new_server("embedded").up()
+    server = new_server("embedded").start()
 
     def job(number):
         session = requests.Session()

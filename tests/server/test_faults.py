@@ -26,7 +26,7 @@ def test_killing_each_part_once_loses_and_doubles_nothing():
 
 
 def test_ingest_goes_on_while_redis_is_hung_or_down_and_the_rules_catch_up(new_server):
-    server = new_server("postgres").up()
+    server = new_server("postgres").start()
     for number, fault in enumerate([lambda: server.redis.process.send_signal(signal.SIGSTOP), server.redis.kill]):
         fault()
         for step in range(50):
@@ -44,7 +44,7 @@ def assert_unavailable(server):
 def test_without_its_database_the_server_says_503_and_a_job_spools(new_server):
     program("initdb")
     with Postgres() as postgres:
-        server = new_server("postgres", DATABASE_URL=postgres.new_database()).up()
+        server = new_server("postgres", DATABASE_URL=postgres.new_database()).start()
         browser = server.log_in()
         postgres.kill()
         assert_unavailable(server)

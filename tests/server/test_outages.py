@@ -78,8 +78,8 @@ def live_through(server, bot, begin, end, title):
 def test_a_postgres_that_is_down_read_only_or_full(disk, new_server, bot):
     program("initdb")
     with Postgres(parent=disk.folder) as postgres:
-        server = new_server("postgres", DATABASE_URL=postgres.new_database(), **bot.env).up()
-        server.spawn("worker")
+        server = new_server("postgres", DATABASE_URL=postgres.new_database(), **bot.env).start()
+        server.fork("worker")
 
         def execute(*statements):
             with psycopg.connect(server.env["DATABASE_URL"], autocommit=True) as connection:
@@ -112,6 +112,6 @@ def test_an_embedded_server_whose_disk_is_full(disk, new_server, bot):
     (server.folder / "data").rename(server.folder / "template")
     subprocess.run(["cp", "-a", server.folder / "template", disk.folder / "data"], check=True)
     (server.folder / "data").symlink_to(disk.folder / "data")
-    with server.up(), healthy_job(server):
+    with server.start(), healthy_job(server):
         live_through(server, bot, disk.fill, disk.free, "Trainbeat ran out of disk")
         assert not list((disk.folder / "data" / "queue").glob("*.draft"))[5:]

@@ -54,8 +54,8 @@ def test_two_of_each_share_the_work_behind_pgbouncer_and_one_of_each_can_die(new
                 list(
                     pool.map(subprocess.CompletedProcess.check_returncode, pool.map(lambda s: s.run("setup"), servers))
                 )
-            doomed = [first.spawn("web", "--port", str(first.port)), first.spawn("worker")]
-            others = [second.spawn("web", "--port", str(second.port)), second.spawn("worker"), second.spawn("beat")]
+            doomed = [first.fork("web", "--port", str(first.port)), first.fork("worker")]
+            others = [second.fork("web", "--port", str(second.port)), second.fork("worker"), second.fork("beat")]
             wait_for(lambda: first.answers("readyz") and second.answers("readyz"), 180)
 
             jobs = [Job(f"job-{number}-end", servers) for number in range(3)]

@@ -43,7 +43,7 @@ def site(tmp_path_factory):
         public = f"http://localhost:{nginx.port}/trainbeat"  # so that the provider is another site to the browser
         settings = provider.register(public) | {"OIDC_GROUPS": "nlp=operator:a100", "PUBLIC_URL": f"{public}/"}
         env = {f"TRAINBEAT_{name}": value for name, value in settings.items()}
-        server = cleanup.enter_context(Server(tmp_path_factory.mktemp("site"), **env, **bot.env)).up()
+        server = cleanup.enter_context(Server(tmp_path_factory.mktemp("site"), **env, **bot.env)).start()
         server.direct, nginx.upstream, server.url = server.url, server.url, public
         server.provider, server.bot, server.nginx = provider, bot, cleanup.enter_context(nginx)
         job = subprocess.run([sys.executable, "-c", JOB], env=os.environ | server.client_env, capture_output=True)

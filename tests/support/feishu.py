@@ -165,7 +165,7 @@ class Listener:
 
 
 class Feishu(Listener):
-    """with Feishu() as feishu: bot = feishu.bot(); server = new_server(**bot.env).up()"""
+    """with Feishu() as feishu: bot = feishu.bot(); server = new_server(**bot.env).start()"""
 
     def __init__(self, clock=time.time):
         self.clock, self.bots, self.lock = clock, {}, threading.Lock()

@@ -16,6 +16,7 @@ import requests
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support import migrated
+from tests.support.forker import Forker
 from tests.support.services import free_port, kill_tree, wait_for
 
 # Variables that a server does not inherit. The caller's may name a real database or chat, or slow every start.
@@ -56,7 +57,7 @@ def _copy_postgres_template(url):
 
 
 class Server:
-    """`up()` runs all three processes, and `web()` only the web process. `spawn("worker")` and the like run any one."""
+    """`start()` and `up()` run every part, and `web()` only that one. `spawn("worker")` and the like run any one."""
 
     token = "admin-token-for-tests"
     password = "admin-password-for-tests"
@@ -74,7 +75,7 @@ class Server:
             "TRAINBEAT_ADMIN_PASSWORD": self.password,
             **env,
         }
-        self.processes = []
+        self.processes, self.forker, self.forked_web = [], None, None
         self.session = requests.Session()
         self.session.headers["Authorization"] = f"Bearer {self.token}"
 
@@ -85,6 +86,12 @@ class Server:
             )
         self.processes.append(process)
         return process
+
+    def fork(self, *arguments):
+        """Like `spawn`, but the commands share one import. Returns a psutil.Process, which has no exit status."""
+        if self.forker is None or self.forker.process.poll() is not None:
+            self.forker = Forker(self)
+        return self.forker.spawn(arguments)
 
     def run(self, *arguments):
         command = [*self.command, *arguments]
@@ -99,7 +106,17 @@ class Server:
             shutil.copy(_sqlite_template(), path)
         return self
 
+    def start(self):
+        """Run the processes that `up` would, for a third of the CPU. Nothing restarts one that dies."""
+        self.set_up()
+        self.forked_web = self.fork("web", "--port", str(self.port))
+        parts = [self.forked_web, self.fork("beat")]
+        parts += [self.fork("worker", "--queue", queue) for queue in ("main", "diagnosis")]
+        self.process = self.forker.process
+        return self._wait_until_it_answers("readyz", lambda: all(part.is_running() for part in parts))
+
     def up(self, *arguments, from_template=True):
+        """Run the `up` command itself."""
         if from_template:
             self.set_up()
         return self._start("readyz", "up", *arguments)
@@ -109,8 +126,11 @@ class Server:
 
     def _start(self, route, *arguments):
         self.process = self.spawn(*arguments, "--port", str(self.port))
-        wait_for(lambda: self.process.poll() is not None or self.answers(route), 240, "the server to be ready")
-        assert self.process.poll() is None, self.log
+        return self._wait_until_it_answers(route, lambda: self.process.poll() is None)
+
+    def _wait_until_it_answers(self, route, is_alive):
+        wait_for(lambda: not is_alive() or self.answers(route), 240, "the server to be ready")
+        assert is_alive(), self.log
         return self
 
     def answers(self, route="healthz"):
@@ -146,6 +166,8 @@ class Server:
         return browser
 
     def web_workers(self):
+        if self.forked_web and self.forked_web.is_running():
+            return self.forked_web.children()
         first = psutil.Process(self.process.pid)
         web = next(process for process in (first, *first.children()) if "web" in process.cmdline())
         return web.children()

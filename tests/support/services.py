@@ -44,11 +44,11 @@ def free_port():
 
 def wait_for(condition, seconds=60, what=None):
     """Poll until `condition()` gives something true, and return that."""
-    deadline = time.monotonic() + seconds
+    began = time.monotonic()
     while not (result := condition()):
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - began) > seconds:
             raise TimeoutError(f"waited {seconds} s for {what or condition}")
-        time.sleep(0.1)
+        time.sleep(min(0.05 + waited / 10, 0.5))  # asking takes CPU from what is awaited
     return result
 
 

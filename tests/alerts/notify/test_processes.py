@@ -16,11 +16,11 @@ def feishu():
 
 
 def start(server, workers=1, beats=1):
-    assert server.run("setup").returncode == 0
-    server.spawn("web", "--port", str(server.port))
-    started = [server.spawn("worker") for _ in range(workers)]
+    server.set_up()
+    server.fork("web", "--port", str(server.port))
+    started = [server.fork("worker") for _ in range(workers)]
     for _ in range(beats):
-        server.spawn("beat")
+        server.fork("beat")
     wait_for(lambda: server.answers("readyz"), 120)
     return started
 
@@ -42,7 +42,7 @@ def test_an_alert_arrives_after_a_killed_worker_a_failing_feishu_and_a_lost_redi
     worker.send_signal(signal.SIGKILL)
     worker.wait()
     bot.mend()
-    server.spawn("worker")
+    server.fork("worker")
     wait_for(lambda: bot.about("mid-send"), 90)
 
     bot.fail(500)
@@ -89,7 +89,7 @@ def test_two_workers_and_two_beats_send_nothing_twice_and_wait_for_no_hanging_ch
 @pytest.mark.on_postgres
 def test_on_call_acknowledges_from_a_phone_with_no_login(new_server, feishu, browser):
     bot = feishu.bot()
-    server = new_server(**bot.env).up()
+    server = new_server(**bot.env).start()
     run_id = crash(server, "<b>llama</b>-" + "x" * 80)
     [card] = wait_for(lambda: bot.messages)
     page, errors = browser.new_page(viewport={"width": 360, "height": 640}), []

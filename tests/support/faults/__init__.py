@@ -12,7 +12,7 @@ from contextlib import ExitStack, closing
 import requests
 
 from tests.support.faults.count import Report, count_alerts, count_stored
-from tests.support.faults.parts import Command, Forker, Monitors, Store, Vitals
+from tests.support.faults.parts import Command, Monitors, Store, Vitals
 from tests.support.faults.senders import Jobs, Script
 from tests.support.feishu import Feishu, Pager
 from tests.support.server import Server
@@ -28,9 +28,8 @@ def run_with_kills(kills, seed, jobs=4, names=PARTS, progress=lambda report: Non
         bot, pager = cleanup.enter_context(Feishu()).bot(), cleanup.enter_context(Pager())
         env = {"DATABASE_URL": postgres.new_database(), "REDIS_URL": redis.url, **bot.env}
         server = cleanup.enter_context(Server(cleanup.enter_context(tempfile.TemporaryDirectory()), **env))
-        server.run("setup").check_returncode()
+        server.set_up()
         pager.take_every_alert(server, "default")  # a card may tell of several alerts, and a webhook gets each
-        forker = cleanup.enter_context(Forker(server))
         vitals = cleanup.enter_context(closing(Vitals(env["DATABASE_URL"])))
         scripts = [Script(server, route) for route in ("heartbeats", "batches")]
         clients = cleanup.enter_context(Jobs(server, jobs))
@@ -43,9 +42,9 @@ def run_with_kills(kills, seed, jobs=4, names=PARTS, progress=lambda report: Non
 
         any_task = ran("rules", "delivery", "compaction", "scheduler")
         parts = {
-            "web": Command(forker, ["web", "--skip-checks", "--port", str(server.port)], stored),
-            "worker": Command(forker, ["worker"], any_task),
-            "beat": Command(forker, ["beat"], ran("delivery", "compaction", "scheduler")),
+            "web": Command(server, ["web", "--skip-checks", "--port", str(server.port)], stored),
+            "worker": Command(server, ["worker"], any_task),
+            "beat": Command(server, ["beat"], ran("delivery", "compaction", "scheduler")),
             "redis": Store(redis, any_task),
             "postgres": Store(postgres, stored),
             "monitor": Monitors(clients),
