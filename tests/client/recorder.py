@@ -26,9 +26,10 @@ def unmerge(body):
     """The batches of a host's request, each as it would have come alone."""
 
     def with_stack(beat):
-        return {**beat, "stack": body["stacks"][beat["stack"]]} if "stack" in beat else beat
+        return {**beat, "stack": body["stacks"][beat["stack"]]} if isinstance(beat.get("stack"), int) else beat
 
-    return [body["shared"] | own | {"heartbeats": list(map(with_stack, own["heartbeats"]))} for own in body["batches"]]
+    shared = body.get("shared", {})
+    return [shared | own | {"heartbeats": list(map(with_stack, own["heartbeats"]))} for own in body["batches"]]
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -1,5 +1,6 @@
 """The monitor, with real processes. test_torchrun.py and test_slurm.py have it under launchers."""
 
+import json
 import os
 import shutil
 import signal
@@ -14,7 +15,7 @@ import pytest
 from tests.client.recorder import eventually, unmerge
 from trainbeat import _sockets
 from trainbeat._schedule import Schedule
-from trainbeat.monitor.batching import Batcher, Entry, is_routine, merge
+from trainbeat.monitor.batching import Batcher, Entry, encode, is_routine, merge
 from trainbeat.monitor.rank import Death, PeerEnding, ending_of_death
 from trainbeat.monitor.stacks import parse_dump
 
@@ -410,6 +411,22 @@ def test_a_request_says_what_is_common_once_and_loses_nothing():
     batches = [batch(0, "waits", config={"lr": 1}), batch(1, "waits"), batch(2, "loads")]
     request = merge(batches)
     assert (request["shared"], request["stacks"], unmerge(request)) == ({"run": "a"}, ["waits", "loads"], batches)
+
+
+def test_a_few_unchanged_batches_go_as_their_senders_wrote_them():
+    batches = [{"run": "a", "rank": rank, "heartbeats": [{"metrics": {"loss": 0.1}}]} for rank in range(3)]
+    entries = [Entry(batch, print, text=json.dumps(batch).encode()) for batch in batches]
+    assert entries[1].text in encode(entries[:2]) and unmerge(json.loads(encode(entries[:2]))) == batches[:2]
+    assert json.loads(encode(entries)) == merge(batches)
+    assert json.loads(encode([entries[0], entries[1]._replace(text=b"")])) == merge(batches[:2])
+
+
+def test_another_ranks_error_lines_are_sent_without_waiting_for_its_next_ping(recorder, jobs):
+    env = {**PEERS, "RANK": "5", "LOCAL_RANK": "5", "TRAINBEAT_PING_INTERVAL": "3000"}
+    process = ready(jobs, "print('ready'), input(), print('KeyError: 7', flush=True), input()", env=env)
+    print(file=process.stdin, flush=True)
+    eventually(lambda: "KeyError: 7" in str(recorder.beats("console", by_monitor=True)))
+    assert jobs.wait(process, input="\n").returncode == 0
 
 
 @pytest.mark.parametrize(

@@ -372,6 +372,8 @@ class Sender:
             return 0.05
         if not self._closed and next(self._leftovers, None):
             return 0
+        if self._by_monitor and not (self._leads or closing):  # it seldom has anything, and is woken when it does
+            return self._pack_at - now if self.schedule.is_paced else self._ping_interval
         # It looks each second whether the job is late, however seldom it sends.
         next_look = self.schedule.next_pack(now, leads=True)
         return None if closing else min(self._pack_at, next_look, self._ping_at if self._pings else math.inf) - now

@@ -33,7 +33,7 @@ START_TIMEOUT = 10.0
 EXIT_TIMEOUT = 10.0  # seconds that an exit waits for its output to be read; the relay goes on after that
 END_TIMEOUT = 0.5  # the same for the end of a run
 CHECK_INTERVAL = 0.5
-CHECKS_PER_WAKE = 4
+CHECKS_PER_WAKE = 10
 TAP_BYTES = 2**18
 # Programs that, as a container's first process, start one command and end with it.
 FIRST_PROCESSES = {"sh", "bash", "dash", "zsh", "tini", "docker-init", "dumb-init", "catatonit"}

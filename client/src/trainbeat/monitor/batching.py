@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from typing import Any, Callable, NamedTuple
 
@@ -10,6 +11,7 @@ from trainbeat._transport import MAX_BEATS, MAX_BYTES, Reply
 GATHER_SECONDS = 0.1  # how long a batch waits for those of the other ranks
 URGENT_GATHER_SECONDS = 0.01  # the same, for a batch that the job is waiting for
 MAX_BATCHES = 256  # the server's limit for a request
+FEW_BATCHES = 2  # as in most requests: the lead rank's, and its console lines
 ROUTINE_TYPES = ("ping", "stage_time", "device_stats")
 
 Json = dict[str, Any]
@@ -20,6 +22,7 @@ class Entry(NamedTuple):
     reply_to: Callable[[Reply | None], None]
     size: int = 0  # bytes of JSON
     urgent: bool = False
+    text: bytes = b""  # its JSON as its sender wrote it, unless the monitor has changed it since
 
 
 class Batcher:
@@ -59,8 +62,15 @@ def _is_news(beat: Json) -> bool:
     return beat.get("msg_type") not in ROUTINE_TYPES or has_lost_gpu
 
 
+def encode(entries: list[Entry]) -> bytes:
+    """The body of `POST batches`. A few batches have little in common, which is not worth encoding them again for."""
+    if len(entries) <= FEW_BATCHES and all(entry.text for entry in entries):
+        return b'{"batches":[%s]}' % b",".join(entry.text for entry in entries)
+    return json.dumps(merge([entry.batch for entry in entries]), separators=(",", ":")).encode()
+
+
 def merge(batches: list[Json]) -> Json:
-    """The body of `POST batches`, with what the batches have in common, and each distinct stack, said once."""
+    """A request's content, with what the batches have in common, and each distinct stack, said once."""
     shared = {
         key: value
         for key, value in batches[0].items()

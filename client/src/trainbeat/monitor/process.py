@@ -9,7 +9,6 @@ import signal
 import struct
 import threading
 import time
-from pathlib import Path
 
 from trainbeat.monitor.protocol import Json
 
@@ -102,7 +101,8 @@ class Process:
     def read(self, name: str) -> str:
         """One of its files in /proc, or "" if that cannot be read."""
         try:
-            return Path(f"/proc/{self.pid}/{name}").read_text(errors="replace")
+            with open(f"/proc/{self.pid}/{name}", "rb", buffering=0) as file:  # text mode takes twice as long
+                return file.read().decode(errors="replace")
         except OSError:
             return ""
 

@@ -107,6 +107,7 @@ class WatchedRank:
         self._next_stack_at = 0.0  # in seconds of this freeze
         self._has_reported_sigterm = False
         self._console, self._console_due_at = console, 0.0
+        self._has_unsent = False  # in the page
         self._step = page.number(Page.STEP)
         self._joined_at = self._stepped_at = time.monotonic()
 
@@ -170,11 +171,16 @@ class WatchedRank:
             # A packed batch has its `seq`, so it does no harm if the rank sends one that has been delivered.
             if beats and (self._settings.sends_metrics or not self.sender.schedule.is_paced):
                 self.sender.pack()
+                if not self._settings.sends_metrics:  # its sender does not look each second, as the lead's does
+                    self.sender.send_soon()
             self._show_unsent(self._console.waiting())
 
     def _show_unsent(self, lines: list[Line]) -> None:
         """Leave the rank what it needs to go on with its output if this process is killed."""
         bodies = [base64.b64encode(body).decode() for body in self.sender.bodies_in_memory()]
+        if not (bodies or lines or self._has_unsent):
+            return
+        self._has_unsent = bool(bodies or lines)
         while not self._page.write(Page.UNSENT, {"batches": bodies, "lines": lines}):
             bodies, lines = bodies[1:], lines if bodies else lines[len(lines) // 2 + 1 :]
 

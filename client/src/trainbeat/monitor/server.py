@@ -177,14 +177,15 @@ class Monitor:
     def _post(self, body: bytes, urgent: bool) -> Reply | None:
         text = gzip.decompress(body)
         batch = json.loads(text)
-        rank = self._find(batch["process"])
+        rank, is_changed = self._find(batch["process"]), False
         for beat in batch["heartbeats"]:
             if beat["msg_type"] == "ping" and rank:
                 rank.see_ping(beat)
+                is_changed = True
             elif beat["msg_type"] == "end":
                 self._wait_for_deaths()  # a rank that has lost a peer fails at once, and its report must come second
                 self._note_ending(batch, beat["status"])
-        return self._uplink.post(batch, len(text), urgent)
+        return self._uplink.post(batch, text, urgent, is_changed)
 
     def _leave(self, process: str) -> None:
         if rank := self._find(process):

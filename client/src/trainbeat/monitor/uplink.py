@@ -14,7 +14,7 @@ from trainbeat._errors import never_raises
 from trainbeat._sender import Link
 from trainbeat._signals import start_thread
 from trainbeat._transport import Connection, Reply
-from trainbeat.monitor.batching import Batcher, Entry, Json, is_routine, merge
+from trainbeat.monitor.batching import Batcher, Entry, Json, encode, is_routine
 
 # Statuses of a whole request that may be the fault of one batch in it.
 PERHAPS_ONE_BATCH = (400, 413, 500)
@@ -30,11 +30,12 @@ class Uplink:
         self._changed = threading.Condition()
         start_thread("uplink", self._work)
 
-    def post(self, batch: Json, size: int, urgent: bool) -> Reply | None:
-        """Wait for the server's reply to this batch. None means that its sender should post it alone."""
+    def post(self, batch: Json, text: bytes, urgent: bool, is_changed: bool = False) -> Reply | None:
+        """Wait for the server's reply to the batch that was read from `text`. None means that it should go alone."""
         replies: queue.SimpleQueue[Reply | None] = queue.SimpleQueue()
+        entry = Entry(batch, replies.put, len(text), text=b"" if is_changed else text)
         with self._changed:
-            self._batcher.add(Entry(batch, replies.put, size), time.monotonic(), urgent)
+            self._batcher.add(entry, time.monotonic(), urgent)
             self._changed.notify()
         return replies.get()
 
@@ -51,7 +52,7 @@ class Uplink:
     @never_raises
     def _send(self, entries: list[Entry]) -> list[Reply | None]:
         batches = [entry.batch for entry in entries]
-        body = gzip.compress(json.dumps(merge(batches), separators=(",", ":")).encode(), 1)
+        body = gzip.compress(encode(entries), 1)
         whole = self._connection.post(body, "batches", is_routine(entries, self.pace))
         if whole.status in NO_ROUTE:  # such a server would take the monitor's own batches for the rank's
             return [whole if batch.get("by_monitor") else None for batch in batches]
@@ -71,4 +72,4 @@ class LocalLink(Link):
 
     def post(self, body: bytes, is_urgent: Callable[[], bool]) -> Reply | None:
         text = gzip.decompress(body)
-        return self._uplink.post(json.loads(text), len(text), is_urgent())
+        return self._uplink.post(json.loads(text), text, is_urgent())
