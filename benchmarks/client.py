@@ -151,7 +151,7 @@ def monitor(server: Server, seconds: float, env: dict[str, str]) -> Iterator[dic
     """The CPU and memory of the monitor and the output's relay during training, then the time to report a kill."""
 
     def is_relay(info: dict[str, Any]) -> bool:
-        return "relay.py" in str(info["cmdline"]) and (info["environ"] or {}).get("HOME") == env["HOME"]
+        return "relay.process" in str(info["cmdline"]) and (info["environ"] or {}).get("HOME") == env["HOME"]
 
     def cpu_seconds(processes: list[psutil.Process]) -> float:
         """By each process's own clock, since `cpu_times` counts in hundredths of a second."""

@@ -47,7 +47,7 @@ def helpers(word=""):
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
             line = " ".join(process.cmdline())
-            is_helper = word in line and ("relay.py" in line or "trainbeat.monitor" in line)
+            is_helper = word in line and ("relay.process" in line or "trainbeat.monitor" in line)
             if is_helper and process.environ().get("TRAINBEAT_SPOOL_DIR") == os.environ["TRAINBEAT_SPOOL_DIR"]:
                 found.append(process)
     return found
@@ -108,7 +108,7 @@ def test_a_file_is_complete_when_the_job_has_exited_and_nothing_is_left_running(
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
-@pytest.mark.parametrize("victim", ["trainbeat.monitor", "relay.py", "wrapper"])
+@pytest.mark.parametrize("victim", ["trainbeat.monitor", "relay.process", "wrapper"])
 def test_output_survives_the_death_or_freezing_of_any_process_of_ours(recorder, jobs, victim, number):
     # C code writes far more than any pipe holds, and keeps the GIL until it is done.
     source = """
@@ -147,7 +147,7 @@ def test_a_relay_that_is_killed_while_c_code_holds_the_gil_does_not_block_the_jo
     job = jobs.start(*command(jobs, source, init=f"{INIT}sys.setswitchinterval(60)\n"))
     assert job.stdout.readline() == "ready\n"
     eventually(lambda: job_is_in(job, "pipe_read"))
-    (relay := helper("relay.py")).kill()
+    (relay := helper("relay.process")).kill()
     eventually(lambda: relay not in helpers())
     print(file=job.stdin, flush=True)
     assert job.stdout.read(3_200_005) == "0123456789abcde\n" * 200_000 + "done\n"

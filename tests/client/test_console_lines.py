@@ -10,9 +10,10 @@ import re
 import pytest
 
 from trainbeat import _masking
-from trainbeat._console import lines, relay, selection
+from trainbeat._console import lines, selection
 from trainbeat._console.host import Console, HostConsole, TapReader
-from trainbeat._console.relay import CUT, OUTPUT, Backlog
+from trainbeat._console.relay import session
+from trainbeat._console.relay.records import CUT, OUTPUT, Backlog
 from trainbeat._console.selection import Neighbours, Selection
 
 pytestmark = pytest.mark.once
@@ -251,7 +252,7 @@ def test_a_secret_that_a_cut_runs_through_is_dropped():
 def test_one_large_read_keeps_its_start():
     read_end, write_end = os.pipe()
     os.set_blocking(write_end, False)
-    tap = relay.Tap(write_end, False)
+    tap = session.Tap(write_end, False)
     tap.put(1, OUTPUT, numbered(200_000).encode())
     assert next(TapReader(read_end).read())[3].startswith(b"line 0\n")
     tap.close(), os.close(read_end)
@@ -261,7 +262,7 @@ def test_a_line_that_two_readers_of_a_tap_share_is_dropped():
     read_end, write_end = os.pipe()
     os.set_blocking(read_end, False)
     tap, info = (
-        relay.Tap(write_end, False),
+        session.Tap(write_end, False),
         {"rank": 0, "world_size": 1, "lead": True, "ping_interval": 9, "secrets": []},
     )
     monitor, rank = HostConsole().add(read_end, info), HostConsole().add(read_end, info)

@@ -11,7 +11,7 @@ import socket
 import time
 from typing import Callable
 
-from trainbeat._console.relay import is_own_user
+from trainbeat._console.relay.fds import is_own_user
 
 CONNECT_TIMEOUT = 0.1
 

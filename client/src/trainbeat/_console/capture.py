@@ -22,7 +22,8 @@ from typing import Any
 
 from trainbeat import _sockets as sockets
 from trainbeat._console import direct, relay
-from trainbeat._console.relay import has_identity
+from trainbeat._console.relay import fds, protocol, records, session
+from trainbeat._console.relay.fds import has_identity
 from trainbeat._errors import never_raises
 from trainbeat._masking import known_secrets
 from trainbeat._signals import start_thread
@@ -44,9 +45,9 @@ class Tap:
 
     def __init__(self, capture: Capture, number: int, gets_nested: bool, **info: Any) -> None:
         self.number, self.gets_nested = number, gets_nested
-        self.fd, self.write_end = relay.record_pipe(TAP_BYTES)
+        self.fd, self.write_end = fds.record_pipe(TAP_BYTES)
         self.is_left = False  # its run has failed, and it stays only for the traceback that follows
-        self._capture, self._info, self._identity = capture, info, relay.identity(self.fd)
+        self._capture, self._info, self._identity = capture, info, fds.identity(self.fd)
         self._secrets = known_secrets()
 
     @property
@@ -62,11 +63,11 @@ class Tap:
         """End it with its run. If it `is_read_on` by a monitor, it waits for the traceback of a `with` that failed."""
         if self not in self._capture.taps or not self._capture.is_connected:
             return
-        if status != "terminated" and relay.wait_for([], [1], 0):  # an ending must not wait for the output's reader
+        if status != "terminated" and fds.wait_for([], [1], 0):  # an ending must not wait for the output's reader
             flush_buffers()
         if status in ("failed", "terminated"):
             with contextlib.suppress(OSError):
-                os.write(self.write_end, relay.pack((time.time(), 0, relay.FAILED, b"")))
+                os.write(self.write_end, records.pack((time.time(), 0, records.FAILED, b"")))
         if status == "failed" and is_read_on:
             self.is_left = True
             self._capture.sync(END_TIMEOUT)
@@ -87,8 +88,8 @@ class Tap:
         """Tell the reader of secrets that the job has set since, which it cannot find in its own environment."""
         with contextlib.suppress(OSError):
             for secret in known_secrets() - self._secrets:
-                data = secret.encode(errors="replace")[: relay.MAX_DATA]
-                os.write(self.write_end, relay.pack((time.time(), 0, relay.SECRET, data)))
+                data = secret.encode(errors="replace")[: records.MAX_DATA]
+                os.write(self.write_end, records.pack((time.time(), 0, records.SECRET, data)))
                 self._secrets |= {secret}
 
 
@@ -99,8 +100,8 @@ class Stream:
         self.descriptors = descriptors
         target = descriptors[0]
         source, self.sink = _terminal_like(target) if os.isatty(target) else os.pipe()
-        self.identity = relay.identity(self.sink)
-        self.number = relay.stream_number(self.identity)
+        self.identity = fds.identity(self.sink)
+        self.number = records.stream_number(self.identity)
         self.expected = self.identity  # what the descriptors lead to while they are captured
         self.route: direct.Route | None = None
         self._terminal: tuple[int, tuple[int, int]] | None = None  # the source, which alone knows what is unread
@@ -115,16 +116,16 @@ class Stream:
                 socket.send_fds(other, [b"."], self.ends)
         ends, self.ends = self.ends, []
         try:
-            _send(control, relay.STREAM, *self.identity, [*ends, self.spare.fileno()])
+            _send(control, protocol.STREAM, *self.identity, [*ends, self.spare.fileno()])
         finally:
             _close_all(ends)
 
     def take_back(self) -> bool:
         """Get the source and the target again, unless the stream is over."""
         if self.spare and sys.platform == "linux":  # the standby needs them too, until the next relay has begun
-            self.ends = relay.peek_spare(self.spare)
+            self.ends = protocol.peek_spare(self.spare)
         elif self.spare:
-            self.ends, self.spare = relay.take_spare(self.spare), None
+            self.ends, self.spare = protocol.take_spare(self.spare), None
         return bool(self.ends)
 
     def in_place(self) -> list[int]:
@@ -133,9 +134,9 @@ class Stream:
 
     def open_route(self, target: int, copies: direct.Copies) -> None:
         if self.spare and os.isatty(self.sink):
-            source, other = relay.peek_spare(self.spare)
+            source, other = protocol.peek_spare(self.spare)
             os.close(other)
-            self._terminal = (source, relay.identity(source))
+            self._terminal = (source, fds.identity(source))
         self.route = direct.Route(target, self.number, copies, self._is_behind)
         direct.add(self.expected, self.route)
 
@@ -151,10 +152,10 @@ class Stream:
         if self.expected != self.identity:
             return False
         if terminal := self._terminal:
-            is_unread = bool(relay.wait_for([terminal[0]], [], 0))
+            is_unread = bool(fds.wait_for([terminal[0]], [], 0))
         else:
             is_unread = any(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)))
-        return is_unread or not self.spare or relay.is_locked(self.spare, relay.PASSING_ON)
+        return is_unread or not self.spare or protocol.is_locked(self.spare, protocol.PASSING_ON)
 
 
 class Capture:
@@ -178,7 +179,7 @@ class Capture:
             self.close_sinks()
             self._copies.close()
             for stream in self.streams:
-                _close_all([*stream.ends, *(relay.take_spare(stream.spare) if stream.spare else ())])
+                _close_all([*stream.ends, *(protocol.take_spare(stream.spare) if stream.spare else ())])
             raise
         os.environ[ADDRESS] = self._address
 
@@ -186,7 +187,7 @@ class Capture:
         """Capture this process's own stdout and stderr. Without `stand_ins`, only what Python writes to them."""
         if not stand_ins:
             for stream in self.streams:
-                stream.expected = relay.identity(stream.descriptors[0])
+                stream.expected = fds.identity(stream.descriptors[0])
         if sys.platform == "linux":
             self.sync(START_TIMEOUT, with_targets=True)
             targets, self._targets = self._targets, []
@@ -207,13 +208,13 @@ class Capture:
     @contextlib.contextmanager
     def muted(self, prompt: str) -> Iterator[None]:
         """Keep from the taps what C code writes to a terminal meanwhile, and give them this line in its place."""
-        self.request(relay.MUTE, True)
+        self.request(protocol.MUTE, True)
         try:
             if self.sync(EXIT_TIMEOUT) and self._copies.is_open:
                 self._copies.put(self.streams[0].number, f"{prompt}\n".encode(errors="replace"))
             yield
         finally:
-            self.request(relay.MUTE, False)
+            self.request(protocol.MUTE, False)
             self.sync(END_TIMEOUT)
 
     @property
@@ -223,7 +224,7 @@ class Capture:
     def open_tap(self, gets_nested: bool = False, **info: Any) -> Tap:
         with self._lock:
             self.taps.append(tap := Tap(self, next(self._numbers), gets_nested, **info))
-            self.request(relay.TAP, tap.number, gets_nested, [tap.write_end])
+            self.request(protocol.TAP, tap.number, gets_nested, [tap.write_end])
             self.sync(END_TIMEOUT)  # or the next output could pass before the relay has the tap
         return tap
 
@@ -232,7 +233,7 @@ class Capture:
             if tap in self.taps and self.is_connected:
                 self.taps.remove(tap)
                 tap.send_secrets()
-                self.request(relay.END_TAP, tap.number)
+                self.request(protocol.END_TAP, tap.number)
                 self.sync(END_TIMEOUT)
                 os.close(tap.write_end)
 
@@ -246,7 +247,7 @@ class Capture:
         """Have the relay look at its streams now. This takes no lock, since any `print` may call it."""
         with contextlib.suppress(OSError):
             if self.is_connected:
-                _send(self._control, relay.WAKE, 0, 0, ())
+                _send(self._control, protocol.WAKE, 0, 0, ())
 
     def sync(self, timeout: float, with_targets: bool = False) -> bool:
         """Wait until all that was written so far has been passed on, and say whether it has."""
@@ -254,16 +255,16 @@ class Capture:
         if not self._lock.acquire(timeout=timeout):
             return False
         try:
-            self.request(relay.SYNC, number := next(self._numbers), with_targets)
+            self.request(protocol.SYNC, number := next(self._numbers), with_targets)
             while self._answered < number and self.is_connected and time.monotonic() < deadline:
-                if relay.wait_for([self._control.fileno()], [], 0.05):
-                    answer, targets, _, _ = socket.recv_fds(self._control, relay.ANSWER.size, 2 * with_targets)
+                if fds.wait_for([self._control.fileno()], [], 0.05):
+                    answer, targets, _, _ = socket.recv_fds(self._control, protocol.ANSWER.size, 2 * with_targets)
                     for target in targets:
                         os.set_inheritable(target, False)
                     self._targets += targets
                     if not answer:
                         return False
-                    self._answered, self.is_nested = relay.ANSWER.unpack(answer)
+                    self._answered, self.is_nested = protocol.ANSWER.unpack(answer)
             return self._answered >= number
         except OSError:
             return False
@@ -319,15 +320,15 @@ class Capture:
         return [stream.take_back() for stream in self.streams]
 
     def _hand_over(self, control: socket.socket) -> None:
-        self._control, self._control_identity = control, relay.identity(control.fileno())
+        self._control, self._control_identity = control, fds.identity(control.fileno())
         control.setblocking(False)
-        self.request(relay.COPIES, descriptors=self._copies.ends)
+        self.request(protocol.COPIES, descriptors=self._copies.ends)
         for stream in self.streams:
             with contextlib.suppress(ConnectionError):
                 if stream.ends:
                     stream.hand_over(control)
         for tap in self.taps:
-            self.request(relay.TAP, tap.number, tap.gets_nested, [tap.write_end])
+            self.request(protocol.TAP, tap.number, tap.gets_nested, [tap.write_end])
 
     @never_raises
     def _watch_relay(self) -> None:
@@ -345,7 +346,7 @@ class Capture:
                 if next(checks) % CHECKS_PER_WAKE == 0:
                     self.wake()  # for a relay that was stopped while the job was already waiting for it
                 for stream in self.streams:
-                    if stream.route and not (stream.spare and relay.goes_on(stream.spare)):  # the job closed it
+                    if stream.route and not (stream.spare and protocol.goes_on(stream.spare)):  # the job closed it
                         stream.close_route()
                 for tap in self.taps:
                     tap.send_secrets()
@@ -369,7 +370,7 @@ class Capture:
                 if stream.expected == stream.identity:  # a process cannot see its own lock
                     stream.close_route()
             ours, theirs = socket.socketpair()
-            start_thread("relay", relay.Session(theirs).run)
+            start_thread("relay", session.Session(theirs).run)
             self._hand_over(ours)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -438,7 +439,7 @@ def _start_relay(listener: int) -> socket.socket:
         theirs.setblocking(True)  # whatever default timeout the job has set
         try:
             subprocess.run(
-                [sys.executable, "-I", "-S", relay.__file__],
+                [sys.executable, "-I", "-S", "-B", "-c", relay.MAIN, os.path.dirname(__file__)],
                 stdin=theirs.fileno(),
                 stdout=listener,
                 stderr=subprocess.DEVNULL,
@@ -456,7 +457,7 @@ def _start_relay(listener: int) -> socket.socket:
 def _send(control: socket.socket, kind: bytes, first: int, second: int, descriptors: Sequence[int]) -> None:
     rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))] if descriptors else []
     # A job may have made SIGPIPE fatal again.
-    control.sendmsg([relay.REQUEST.pack(kind, first, second)], rights, getattr(socket, "MSG_NOSIGNAL", 0))
+    control.sendmsg([protocol.REQUEST.pack(kind, first, second)], rights, getattr(socket, "MSG_NOSIGNAL", 0))
 
 
 def _close_all(descriptors: Sequence[int]) -> None:

@@ -14,8 +14,8 @@ import os
 import time
 from typing import Any, Callable
 
-from trainbeat._console import relay
 from trainbeat._console.files import raw_streams
+from trainbeat._console.relay import fds, records
 
 PIPE_BYTES = 2**18
 ROOM_WAIT = 1.0  # seconds that a write waits for the relay to make room for its copy, before copies are left out
@@ -28,35 +28,35 @@ class Copies:
     """The pipe that carries the copies. This process keeps its read end too, for the next relay if one dies."""
 
     def __init__(self, wake_relay: Callable[[], None]) -> None:
-        self.ends = relay.record_pipe(PIPE_BYTES)
-        self._identity = relay.identity(self.ends[1])
+        self.ends = fds.record_pipe(PIPE_BYTES)
+        self._identity = fds.identity(self.ends[1])
         self._wake_relay = wake_relay
         self._left_out: dict[int, tuple[int, bool]] = {}  # by stream: the lines, and whether the last was whole
 
     @property
     def is_open(self) -> bool:
-        return relay.has_identity(self.ends[1], self._identity)
+        return fds.has_identity(self.ends[1], self._identity)
 
     def put(self, stream: int, data: bytes) -> None:
         now = time.time()
-        for start in range(0, len(data), relay.MAX_DATA):
-            part, gap = data[start : start + relay.MAX_DATA], self._left_out.get(stream)
-            if gap and self._write(relay.pack_cut(stream, *gap), wait=False):
+        for start in range(0, len(data), records.MAX_DATA):
+            part, gap = data[start : start + records.MAX_DATA], self._left_out.get(stream)
+            if gap and self._write(records.pack_cut(stream, *gap), wait=False):
                 self._left_out.pop(stream, None)
                 gap = None
-            if gap or not self._write(relay.pack((now, stream, relay.OUTPUT, part)), wait=not self._left_out):
+            if gap or not self._write(records.pack((now, stream, records.OUTPUT, part)), wait=not self._left_out):
                 self._left_out[stream] = ((gap[0] if gap else 0) + part.count(b"\n"), part.endswith(b"\n"))
 
-    def _write(self, records: bytes, wait: bool) -> bool:
+    def _write(self, packed: bytes, wait: bool) -> bool:
         try:
-            return bool(os.write(self.ends[1], records))
+            return bool(os.write(self.ends[1], packed))
         except BlockingIOError:
             self._wake_relay()
-            return wait and bool(relay.wait_for([], [self.ends[1]], ROOM_WAIT)) and self._write(records, wait=False)
+            return wait and bool(fds.wait_for([], [self.ends[1]], ROOM_WAIT)) and self._write(packed, wait=False)
 
     def close(self) -> None:
         for end in self.ends:
-            if relay.has_identity(end, self._identity):
+            if fds.has_identity(end, self._identity):
                 os.close(end)
 
 
@@ -67,12 +67,12 @@ class Route:
         """It takes over `target`. `is_behind` says whether output for a descriptor is still on its way."""
         self.write = io.FileIO(target, "w", closefd=False).write
         self.unwritten = b""  # the end of the last write, if that was cut short; it has been copied already
-        self._target, self._identity = target, relay.identity(target)
+        self._target, self._identity = target, fds.identity(target)
         self._stream, self._copies, self._is_behind = stream, copies, is_behind
 
     def is_clear(self, descriptor: int) -> bool:
         # The job may have closed every descriptor, and their numbers may be its own files' by now.
-        is_open = relay.has_identity(self._target, self._identity) and self._copies.is_open
+        is_open = fds.has_identity(self._target, self._identity) and self._copies.is_open
         return is_open and not self._is_behind(descriptor)
 
     def copy(self, data: bytes) -> None:
@@ -80,7 +80,7 @@ class Route:
 
     def close(self) -> None:
         """Let the reader of a pipe have its end. The number stays taken, since another thread may be about to write."""
-        if relay.has_identity(self._target, self._identity):
+        if fds.has_identity(self._target, self._identity):
             with open(os.devnull, "wb") as nowhere:
                 os.dup2(nowhere.fileno(), self._target, inheritable=False)
         self._identity = (0, 0)
@@ -105,7 +105,7 @@ def remove_all() -> None:
 
 def write(raw: io.FileIO, data: Any) -> int | None:
     try:
-        route = _routes.get(relay.identity(descriptor := raw.fileno()))
+        route = _routes.get(fds.identity(descriptor := raw.fileno()))
         if route and route.is_clear(descriptor):
             route.copy(data := memoryview(data).tobytes())
         else:

@@ -12,9 +12,10 @@ import threading
 from typing import Any
 
 from trainbeat import _wrapper as wrapper
-from trainbeat._console import direct, relay
+from trainbeat._console import direct
 from trainbeat._console.capture import END_TIMEOUT, EXIT_TIMEOUT, Capture, Tap, ends_its_container, flush_buffers
 from trainbeat._console.files import redirect_file_calls
+from trainbeat._console.relay import fds
 from trainbeat._errors import never_raises, warn
 from trainbeat._masking import remember_variable
 from trainbeat._os_patches import before_os_exit, replace_in_os
@@ -30,7 +31,7 @@ _lock = threading.RLock()
 def open_tap(settings: Settings) -> Tap | None:
     """Capture this process's output if that has not been done, and give a copy of it for a run."""
     with _lock:
-        if _captures and relay.wait_for([], [1], 0):  # what is buffered was printed before this run
+        if _captures and fds.wait_for([], [1], 0):  # what is buffered was printed before this run
             flush_buffers()
         for tap in [tap for capture in _captures for tap in capture.taps if tap.is_left]:
             tap.end()
@@ -73,14 +74,14 @@ def _keep_files(capture: Capture) -> None:
     for stream in capture.streams:
         with contextlib.suppress(OSError):
             os.lseek(target := stream.descriptors[0], 0, os.SEEK_CUR)
-            _files[stream.identity] = (os.dup(target), relay.identity(target), capture)
+            _files[stream.identity] = (os.dup(target), fds.identity(target), capture)
             redirect_file_calls(_real_file)
 
 
 def _real_file(descriptor: int) -> int:
     with contextlib.suppress(OSError, KeyError):
-        file, identity, capture = _files[relay.identity(descriptor)]
-        if relay.has_identity(file, identity):
+        file, identity, capture = _files[fds.identity(descriptor)]
+        if fds.has_identity(file, identity):
             capture.sync(EXIT_TIMEOUT)
             return file
     return descriptor

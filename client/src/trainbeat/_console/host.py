@@ -9,9 +9,9 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any, Callable
 
-from trainbeat._console import relay
 from trainbeat._console.lines import Lines
-from trainbeat._console.relay import Record
+from trainbeat._console.relay import fds, records
+from trainbeat._console.relay.records import Record
 from trainbeat._console.screen import Line
 from trainbeat._console.selection import CRASH, Neighbours, Selection, shown
 from trainbeat._endings import GAP, short_lines
@@ -54,28 +54,28 @@ class TapReader:
     def read(self) -> Iterator[Record]:
         """The records that are there."""
         try:
-            data = b"" if self.ended else os.read(self.descriptor, relay.MAX_READ)
+            data = b"" if self.ended else os.read(self.descriptor, records.MAX_READ)
         except BlockingIOError:
             return
         self.ended = not data
-        for (moment, stream, kind, payload), column in relay.unpack(data):
-            if kind == relay.SECRET:
+        for (moment, stream, kind, payload), column in records.unpack(data):
+            if kind == records.SECRET:
                 remember(payload.decode(errors="replace"))
-            elif kind == relay.END:
+            elif kind == records.END:
                 self.ended = True
-            elif kind == relay.FAILED:
+            elif kind == records.FAILED:
                 self.has_failed = True
-            elif kind == relay.CUT:
+            elif kind == records.CUT:
                 yield moment, stream, kind, payload
             else:
                 if column != self._columns.get(stream, 0):  # the monitor and the rank have changed places
-                    yield moment, stream, relay.CUT, b"0"
+                    yield moment, stream, records.CUT, b"0"
                     yield moment, stream, kind, b"" if column else b"\r"  # which ends the cut line, if it has no rest
-                self._columns[stream] = relay.column_after(column, payload)
+                self._columns[stream] = records.column_after(column, payload)
                 yield moment, stream, kind, payload
 
     def wait(self, timeout: float) -> bool:
-        return not self.ended and bool(relay.wait_for([self.descriptor], [], timeout))
+        return not self.ended and bool(fds.wait_for([self.descriptor], [], timeout))
 
 
 class Console:
@@ -193,7 +193,7 @@ class TapConsole(Console):
 
     def _drain(self, wait: bool) -> None:
         """Fetch first and work afterwards, so that the time is not up before the last lines have come."""
-        deadline, backlog = time.monotonic() + 3 * DRAIN_TIMEOUT, relay.Backlog(2 * relay.MAX_BACKLOG)
+        deadline, backlog = time.monotonic() + 3 * DRAIN_TIMEOUT, records.Backlog(2 * records.MAX_BACKLOG)
         while self._tap.wait(DRAIN_TIMEOUT if wait else 0) and time.monotonic() < deadline:
             for record in self._tap.read():
                 backlog.add(record)

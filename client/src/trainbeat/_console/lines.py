@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from trainbeat._console.relay import CUT, LINE_COST, Backlog, Record
+from trainbeat._console.relay.records import CUT, LINE_COST, Backlog, Record
 from trainbeat._console.screen import Line, Screen
 from trainbeat._errors import ADDRESS_LINE
 from trainbeat._masking import PEM_MARK, mask_lines

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from trainbeat._console.host import Console, as_beats
 from trainbeat._console.lines import Lines
-from trainbeat._console.relay import OUTPUT
+from trainbeat._console.relay.records import OUTPUT
 from trainbeat._console.screen import Line
 from trainbeat._console.selection import Neighbours, Selection, shown
 from trainbeat._progress import Beat

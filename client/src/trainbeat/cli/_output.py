@@ -11,9 +11,9 @@ from collections import defaultdict, deque
 from typing import Callable
 
 from trainbeat import _wrapper as wrapper
-from trainbeat._console import relay
 from trainbeat._console.capture import Capture, ends_its_container
 from trainbeat._console.host import Console, TapReader
+from trainbeat._console.relay import fds, protocol, records
 from trainbeat._console.selection import Neighbours, Selection
 from trainbeat._endings import GAP, Traceback, TracebackReader, short_lines
 from trainbeat._errors import never_raises
@@ -89,7 +89,7 @@ class Output:
         if reading.is_alive():
             self._tap.end()
             # Whoever reads a pipe waits for its end, so only a file or a terminal gets what that process prints.
-            self._capture.request(relay.RELEASE)
+            self._capture.request(protocol.RELEASE)
             reading.join()
 
     @property
@@ -111,14 +111,14 @@ class Output:
         return beats if self._sends_console else []
 
     @never_raises
-    def _read_record(self, reader: LogReader, record: relay.Record) -> None:
+    def _read_record(self, reader: LogReader, record: records.Record) -> None:
         moment, stream, kind, data = record
-        if kind == relay.OUTPUT:
+        if kind == records.OUTPUT:
             self._own_streams.add(stream)
             data = self._without_typing(stream, data)
         if stream in self._own_streams and self._sends_console:
             self.console.add((moment, stream, kind, data))
-        if kind == relay.CUT:
+        if kind == records.CUT:
             self._splitters.pop(stream, None)
             return self._cut_streams.add(stream)
         if stream in self._cut_streams:  # half a line could give a wrong number
@@ -157,7 +157,7 @@ def _wait_for_slow_readers(reading: threading.Thread) -> None:
     began = full_at = time.monotonic()
     while reading.is_alive() and time.monotonic() < min(full_at + DRAIN_SECONDS, began + MAX_READER_WAIT):
         reading.join(0.01)
-        if relay.wait_for([], [1, 2], 0) != {1, 2}:
+        if fds.wait_for([], [1, 2], 0) != {1, 2}:
             full_at = time.monotonic()
 
 

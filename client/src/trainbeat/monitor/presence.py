@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from typing import Callable
 
-from trainbeat._console.relay import has_identity, identity
+from trainbeat._console.relay.fds import has_identity, identity
 from trainbeat._errors import never_raises
 from trainbeat._os_patches import before_os_exit
 from trainbeat._signals import FAULTS, sigterm, start_thread

@@ -105,7 +105,7 @@ def is_running(process: psutil.Process) -> bool:
 
 def _is_relay(process: psutil.Process) -> bool:
     try:
-        return relay.__file__ in process.cmdline()
+        return relay.MAIN in process.cmdline()
     except psutil.Error:
         return False
 
