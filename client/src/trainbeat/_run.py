@@ -24,13 +24,14 @@ from trainbeat._values import PLAIN, as_step, clean_text, parse_duration, snapsh
 
 if TYPE_CHECKING:
     from trainbeat._devices import DeviceStats
+    from trainbeat._mirror.names import Names
     from trainbeat._sender import Link, Sender
 
 WORK_NOTE_INTERVAL = 0.2  # seconds
 PHASE_WAIT = 0.05  # seconds that entering a phase waits for its ping to leave
-# The types of heartbeat that `send_heartbeat` takes, each with its keys that hold text rather than a metric.
 SEVERITIES = ("critical", "warning", "info")
 MAX_TITLE, MAX_TEXT = 200, 1000  # of an alert, in characters
+# The types of heartbeat that `send_heartbeat` takes, each with its keys that hold text rather than a metric.
 TEXT_KEYS = {
     "train_metrics": (),
     "init_time": (),
@@ -69,8 +70,7 @@ class Run:
         self._from_integration = False  # an integration started it, and says when it ends
         self._ended_for_now = False  # an `end` was sent, but more heartbeats reopen the rank: see `_end_for_now`
         self._has_trainer = False  # an integration sends a trainer's metrics to it
-        self._logged_names: set[str] = set()  # what the job has logged itself, if the run also mirrors
-        self._mirrored_steps: dict[str, int] = {}  # the latest step of each name that only the mirror has sent
+        self._mirror_names: Names | None = None  # the mirror sets it
         self._sigterm_at = self._work_noted_at = -math.inf
         self._allowance = text_samples.Allowance()
         # Held from the start of an ending until the run is opened again. A SIGTERM handler that interrupts the ending
@@ -108,7 +108,7 @@ class Run:
         self._ended_for_now = False
         names = self._names  # one tuple serves every step, which saves memory and comparisons
         if (given := tuple(metrics)) != names:
-            if self._settings.mirror and not self._logged_names.issuperset(given):
+            if self._settings.mirror and self._mirror_names and not self._mirror_names.logged.issuperset(given):
                 return self._record("train_metrics", metrics, step if has_step else None, logged=True)
             names = self._names = given
             self._are_scores = are_scores(names)
@@ -331,10 +331,8 @@ class Run:
         if step is None and "step" in metrics:
             metrics = dict(metrics)
             step = metrics.pop("step")
-        if mirrored:
-            self._mirrored_steps.update(dict.fromkeys(metrics, step))
-        elif logged and self._settings.mirror:
-            metrics, step = self._take_over_from_mirror(metrics, step)
+        if logged and not mirrored and self._settings.mirror and self._mirror_names:
+            metrics, step = self._mirror_names.take_over(metrics, step, progress.step)
         if step is None:
             if msg_type == "train_metrics":
                 step = progress.next_step()
@@ -368,16 +366,6 @@ class Run:
                 # The size counts in values. One on a device takes more memory, and so does a long line.
                 size = len(values) * (10 if pending else 1) + len(beat.get("line", "")) // 50
                 sender.outbox.put(beat, size, pending, offer)
-
-    def _take_over_from_mirror(self, metrics: Mapping[str, Any], step: Any) -> tuple[Mapping[str, Any], Any]:
-        """Keep the mirror from sending these names again, and leave out those that it has just sent at this step."""
-        self._logged_names.update(metrics)
-        if not (sent := {name: self._mirrored_steps.pop(name) for name in metrics if name in self._mirrored_steps}):
-            return metrics, step
-        if step is None and self._progress.step in sent.values():
-            step = self._progress.step  # the tracker's call has counted this step already
-        at = None if step is None else as_step(step)
-        return {name: value for name, value in metrics.items() if name not in sent or sent[name] != at}, step
 
     def _note_work(self, count: int) -> None:
         """Say that the job is at work, by a count that is not its step and whose values go elsewhere."""

@@ -6,12 +6,13 @@ import functools
 
 from trainbeat._errors import never_raises
 from trainbeat._imports import when_imported
-from trainbeat._mirror import tensorboard, wandb
+from trainbeat._mirror import runs, tensorboard, wandb
 
 
 @never_raises
 def start() -> None:
     """Call this when a run that mirrors has opened. The job may import the trackers before or after."""
+    runs.current()  # made now, since the job may log a name before a tracker does
     _watch_imports()
     wandb.follow_current_run()
 

@@ -20,6 +20,7 @@ from trainbeat import _settings as settings
 from trainbeat import _wrapper as wrapper
 from trainbeat._config import jsonable
 from trainbeat._current import open_beside, open_run
+from trainbeat._mirror.names import Names
 from trainbeat._ranks import Placement
 from trainbeat._run import Run, open_runs
 from trainbeat._scalars import JobSteps, is_training_loss
@@ -50,6 +51,9 @@ class Target:
         self.finished: set[str] = set()  # the trackers whose source is closed
         self._senders: dict[str, str] = {}  # the tracker that gave each name first
         self._steps = JobSteps()
+        self._names = (run and run._mirror_names) or Names()
+        if run:
+            run._mirror_names = self._names
 
     def log(self, tracker: str, numbers: Mapping[str, Any], step: int) -> None:
         if (run := self.run) is None:
@@ -57,7 +61,7 @@ class Target:
         if new := [name for name in numbers if name not in self._senders]:
             self._senders.update(dict.fromkeys(new, tracker))
             self._see_new_names(run, new)
-        own = run._logged_names
+        own = self._names.logged
         metrics = {name: value for name, value in numbers.items() if self._senders[name] == tracker and name not in own}
         if not metrics:
             return
@@ -65,6 +69,7 @@ class Target:
             own_steps = step > (run._progress.step or 0)
         else:
             own_steps = self._steps.counts_something_else(metrics, step)
+        self._names.note_mirrored(metrics, step)
         run._record("train_metrics", metrics, step, logged=True, own_steps=own_steps, mirrored=True)
 
     def describe(self, config: Mapping[str, Any], goal: Mapping[str, str] | None = None) -> None:
