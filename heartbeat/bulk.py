@@ -40,7 +40,7 @@ def update(model: type[models.Model], rows: Rows) -> None:
         # The list of ids keeps Postgres to the index, and so does a plan that is made afresh.
         sql = f"""UPDATE {table} t SET {changes} FROM json_populate_recordset(NULL::{table}, %s::json) v
             WHERE t.id = v.id AND t.id = ANY(%s::bigint[])"""
-        prepared.execute(sql, [_as_json(rows), f"{{{','.join(str(row['id']) for row in rows)}}}"], prepare=False)
+        prepared.execute(sql, [_as_json(rows), prepared.integer_array(row["id"] for row in rows)], prepare=False)
     else:
         changes = _listed('"{0}" = :{0}', columns)
         _each(f"UPDATE {table} SET {changes} WHERE id = :id", rows)

@@ -3,7 +3,7 @@
 They work on both databases, and take part in Django's transactions and errors like any other query.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any, Generic, TypeVar
 
@@ -97,13 +97,21 @@ def _where(tests: Mapping[str, Any], equal: Mapping[str, Any]) -> tuple[str, lis
         if not isinstance(value, list):
             conditions.append(f'"{column}" = %s')
             parameters.append(value)
-        elif connections[DEFAULT_DB_ALIAS].vendor == "postgresql":
-            conditions.append(f'"{column}" = ANY(%s)')
-            parameters.append(value)
-        else:
+        elif connections[DEFAULT_DB_ALIAS].vendor != "postgresql":
             conditions.append(f'"{column}" IN ({", ".join(["%s"] * len(value))})')
             parameters += value
+        elif set(map(type, value)) == {int}:
+            conditions.append(f'"{column}" = ANY(%s::bigint[])')
+            parameters.append(integer_array(value))
+        else:
+            conditions.append(f'"{column}" = ANY(%s)')
+            parameters.append(value)
     return " AND ".join(conditions), parameters
+
+
+def integer_array(numbers: Iterable[int]) -> str:
+    """A parameter for `%s::bigint[]`. psycopg would take 5 µs over each item of a list."""
+    return f"{{{','.join(map(str, numbers))}}}"
 
 
 def _run(sql: str, parameters: Sequence[Any], prepare: bool, binary: bool = False) -> list[tuple[Any, ...]]:
