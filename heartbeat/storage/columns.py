@@ -127,7 +127,7 @@ class _Columns:
         for names, parts in self._parts.items():
             whole = parts[0] if len(parts) == 1 else _Part(*map(np.concatenate, zip(*parts, strict=True)))
             order = np.lexsort((whole.places, whole.sources))
-            whole = _Part(*(array.take(order, 0) for array in whole))
+            whole = _Part._make(array.take(order, 0) for array in whole)
             edges = [0, *((whole.sources[1:] != whole.sources[:-1]).nonzero()[0] + 1).tolist(), len(order)]
             spans = [(sources[whole.sources.item(start)], slice(start, end)) for start, end in pairwise(edges)]
             for name, values in zip(names, whole.values.T, strict=True):
