@@ -77,6 +77,10 @@ def peak_megabytes(workers: list[psutil.Process]) -> float:
     return max(map(peak, workers)) / 1024
 
 
+def print_row(name: str, times: list[float]) -> None:
+    print(f"{name:<22}" + "".join(f"{ms:9.0f} ms{ms / times[0]:8.1f}x" for ms in times), flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--lines", type=int, default=10**6)
@@ -95,11 +99,10 @@ def main() -> None:
         urls = [f"{ours.server.url}/api/v1/runs/{run}/logs" for run in runs]
         print(f"{'500 lines a page':<22}{FEW_LINES:>13,} lines{args.lines:>15,} lines{args.ranks:>15,} ranks")
         timed = partial(milliseconds, ours)
-        rows = {name: [timed(url, query | {"limit": 500}) for url in urls] for name, query in QUERIES.items()}
-        rows["follow"] = [timed(ours.server.session.get(url).json()["follow"], {}) for url in urls]
-        rows["download"] = [timed(f"{url}.txt", {}, 1) for url in urls]
-        for name, times in rows.items():
-            print(f"{name:<22}" + "".join(f"{ms:9.0f} ms{ms / times[0]:8.1f}x" for ms in times))
+        for name, query in QUERIES.items():
+            print_row(name, [timed(url, query | {"limit": 500}) for url in urls])
+        print_row("follow", [timed(ours.server.session.get(url).json()["follow"], {}) for url in urls])
+        print_row("download", [timed(f"{url}.txt", {}, 1) for url in urls])
         print(f"a web process's peak memory rose from {before:.0f} MB to {peak_megabytes(workers):.0f} MB")
 
 

@@ -1,7 +1,7 @@
 """Reading and deleting a run's console lines."""
 
 from collections.abc import Iterator
-from functools import reduce
+from functools import cache, reduce
 from typing import Any
 
 from django.http import HttpResponse, StreamingHttpResponse
@@ -17,10 +17,9 @@ from heartbeat import limits, values
 from heartbeat.api.errors import errors
 from heartbeat.api.formats import NewestFirst, TimeField, json_response, query_of
 from heartbeat.api.runs import controlled_run, visible_run
-from heartbeat.console import reading, upkeep
+from heartbeat.console import download, reading, upkeep
 from heartbeat.console.reading import Cursor, Filter, Line, Order, Source
 
-DOWNLOAD_PAGE_LINES = 50_000
 iso_time = TimeField().to_representation
 
 
@@ -127,13 +126,15 @@ class Download(APIView):
     )
     def get(self, request: Request, run_id: int) -> StreamingHttpResponse:
         run, wanted = visible_run(request, run_id), Filter(**query_of(LogFilter, request))
-        pages = ("".join(_as_text(lines)) for lines in reading.every_page(run.pk, wanted, DOWNLOAD_PAGE_LINES))
+        pages = ("".join(_as_text(lines)) for lines in download.every_line(run.pk, wanted))
         headers = {"Content-Disposition": f'attachment; filename="run-{run.pk}.log"'}
         return StreamingHttpResponse(pages, content_type="text/plain; charset=utf-8", headers=headers)
 
 
 def _as_text(lines: list[Line]) -> Iterator[str]:
+    # Writing a time takes longer than the rest of its line, so that is done once for each second.
+    second = cache(lambda number: iso_time(number).removesuffix("000Z"))
     for line in lines:
-        start = f"{iso_time(line.ms / 1000)} #{line.attempt} [{line.source}{line.rank}]: "
+        start = f"{second(line.ms // 1000)}{line.ms % 1000:03}Z #{line.attempt} [{line.source}{line.rank}]: "
         for part in line.text.splitlines() or [""]:
             yield f"{start}{part}\n"

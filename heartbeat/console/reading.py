@@ -95,15 +95,6 @@ def last_lines(run_id: int, wanted: Filter, limit: int) -> list[Line]:
     return read_page(run_id, wanted, Cursor(Order.EARLIER), limit).lines
 
 
-def every_page(run_id: int, wanted: Filter, limit: int) -> Iterator[list[Line]]:
-    """Each page is a transaction of its own, so a slow reader holds none open."""
-    cursor: Cursor | None = Cursor(Order.LATER)
-    while cursor:
-        page = read_page(run_id, wanted, cursor, limit)
-        yield page.lines
-        cursor = page.later
-
-
 class _FirstLines:
     """Keeps the lines with the lowest keys, as many as fit on a page."""
 
@@ -138,20 +129,18 @@ class _FirstLines:
 
 
 def _find(run_id: int, wanted: Filter, cursor: Cursor, limit: int) -> _FirstLines:
-    attempts = Attempt.objects.filter(run=run_id, **{} if wanted.attempt is None else {"number": wanted.attempt})
-    attempt_numbers = dict(attempts.values_list("pk", "number"))
+    attempts = attempt_numbers(run_id, wanted)
     needle, found, until = wanted.q.casefold(), _FirstLines(limit), cursor.until_number or 0
     sign = -1 if cursor.order == Order.EARLIER else 1
     start: tuple[float, float] = (-math.inf, 0) if cursor.ms is None else (sign * cursor.ms, sign * cursor.number)
     if cursor.order == Order.ARRIVED:
         start = cursor.number, cursor.number
-    candidates = _matching(run_id, wanted, list(attempt_numbers)).filter(first_number__lte=until)
+    candidates = matching(run_id, wanted, list(attempts)).filter(first_number__lte=until)
     for _, attempt_id, rank, host, wrapper, evaluator, first_number, data in _read_blocks(candidates, cursor, found):
         times, numbers, texts = blocks.decode(data, first_number)
-        if attempt_id not in attempt_numbers or (needle and needle not in "\n".join(texts).casefold()):
+        if attempt_id not in attempts or (needle and needle not in "\n".join(texts).casefold()):
             continue
-        source = Source.EVALUATOR if evaluator else Source.WRAPPER if wrapper else Source.RANK
-        origin, low, high = (attempt_numbers[attempt_id], rank, host, source), start[0], found.bound
+        origin, low, high = (attempts[attempt_id], rank, host, source_of(wrapper, evaluator)), start[0], found.bound
         for place, value in enumerate(numbers if cursor.order == Order.ARRIVED else times):
             if low <= sign * value <= high:
                 number, text = numbers[place], texts[place]
@@ -162,7 +151,17 @@ def _find(run_id: int, wanted: Filter, cursor: Cursor, limit: int) -> _FirstLine
     return found
 
 
-def _matching(run_id: int, wanted: Filter, attempt_ids: list[int]) -> QuerySet[ConsoleBlock]:
+def attempt_numbers(run_id: int, wanted: Filter) -> dict[int, int]:
+    """The wanted attempts' numbers, by id."""
+    attempts = Attempt.objects.filter(run=run_id, **{} if wanted.attempt is None else {"number": wanted.attempt})
+    return dict(attempts.values_list("pk", "number"))
+
+
+def source_of(wrapper: bool, evaluator: bool) -> Source:
+    return Source.EVALUATOR if evaluator else Source.WRAPPER if wrapper else Source.RANK
+
+
+def matching(run_id: int, wanted: Filter, attempt_ids: list[int]) -> QuerySet[ConsoleBlock]:
     rows = ConsoleBlock.objects.filter(run=run_id)
     if wanted.attempt is not None:
         rows = rows.filter(attempt__in=attempt_ids)

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from heartbeat import limits
-from heartbeat.console import blocks, reading, store, upkeep
+from heartbeat.console import blocks, download, reading, store, upkeep
 from heartbeat.console.blocks import Origin
 from heartbeat.console.reading import Cursor, Filter, Order
 from heartbeat.models import BlockState, ConsoleBlock
@@ -34,7 +34,7 @@ def origin(run, rank=0):
 
 
 def every_text(run, **wanted):
-    return [line.text for page in reading.every_page(run.pk, Filter(**wanted), 1000) for line in page]
+    return [line.text for page in download.every_line(run.pk, Filter(**wanted)) for line in page]
 
 
 def walk(run, wanted, page, link, limit):
@@ -49,6 +49,7 @@ def tiny(monkeypatch):
         (blocks, {"BLOCK_LINES": 5, "BLOCK_CHARACTERS": 14, "BLOCK_MS": 20_000}),
         (upkeep, {"LAST_LINES": 2, "PASS_BLOCKS": 4, "PASS_RANKS": 2}),
         (reading, {"PAGE_CHARACTERS": 20, "FIRST_FETCH": 1, "MAX_FETCH": 2}),
+        (download, {"SORTED_CHARACTERS": 600, "PILE_LINES": 3, "MEMORY_BYTES": 100}),
     ]:
         for name, size in sizes.items():
             monkeypatch.setattr(module, name, size)
@@ -109,6 +110,23 @@ def test_pages_and_following_give_each_line_once_whatever_is_added_and_merged(
     followed += walk(run, wanted, followed[0], "later", limit)
     assert sorted(lines_of(followed)) == new
     assert reading.read_page(run.pk, wanted, followed[-1].follow, limit).lines == []
+    downloaded = [line for lines in download.every_line(run.pk, wanted) for line in lines]
+    assert [(line.ms, line.number, line.rank, line.text) for line in downloaded] == sorted(old + new)
+
+
+@pytest.mark.django_db
+@pytest.mark.parametrize("seconds", [1, 40])
+def test_a_download_of_ranks_that_print_at_once_decodes_each_block_once(monkeypatch, seconds):
+    run, decoded, decode = new_run(), [], blocks.decode
+    sent = [(rank, [(place % seconds, f"{rank} {place}") for place in range(40)]) for rank in range(50)]
+    store.append([(origin(run, rank), lines) for rank, lines in sent], START)
+    monkeypatch.setattr(download, "SORTED_CHARACTERS", 100 * download.LINE_COST)
+    monkeypatch.setattr(download, "PILE_LINES", 10)
+    monkeypatch.setattr(blocks, "decode", lambda *stored: decoded.append(stored) or decode(*stored))
+    pages = list(download.every_line(run.pk, Filter()))
+    assert len(decoded) == 50 and max(map(len, pages)) <= 140
+    whole = reading.read_page(run.pk, Filter(), Cursor(Order.LATER), 2000)
+    assert [line for page in pages for line in page] == whole.lines and len(whole.lines) == 2000
 
 
 @pytest.mark.django_db
