@@ -9,7 +9,7 @@ from alerts.models import Alert, Channel, Delivery, Route
 from tests.alerts.test_engine import alerts_at, end, loss, ping, post, summary
 from tests.support.jobs import fetch_run
 
-pytestmark = pytest.mark.django_db
+pytestmark = [pytest.mark.django_db, pytest.mark.once]
 
 
 def curve(steps, **more):
@@ -28,6 +28,7 @@ def launch(number, *heartbeats, **envelope):
 
 @pytest.mark.parametrize("size", [70, 900])
 @pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.twice
 def test_folds_page_nobody(ranks, size):
     logs = curve(range(300)) * 6
     for at, start in enumerate(range(0, len(logs), size)):
@@ -87,6 +88,7 @@ def test_alerts_about_the_machine_and_the_clock_last_through_a_rewind():
     assert alerts_at(30)[1:] == [("max_duration", "max_duration", "firing")]
 
 
+@pytest.mark.twice
 def test_a_job_of_folds_sends_one_started_card_and_one_finished_card():
     channel = Channel.objects.create(name="team", kind="webhook", url="http://127.0.0.1:9/hook")
     Route.objects.create(name="all", notices=["started", "finished"]).channels.add(channel)
@@ -117,6 +119,7 @@ def test_a_job_of_folds_that_is_preempted_again_and_again_is_no_restart_loop():
 
 
 @pytest.mark.parametrize("work", [[ping(0)], curve([0, 40]), curve(range(50)) + curve(range(20))])
+@pytest.mark.twice
 def test_a_crash_loop_under_a_finished_runs_name_pages(work):
     launch(0, *curve([0, 5000]), end("finished"))
     assert [launch(number, *work, end("failed")) for number in range(1, 5)][-1] == ["firing"]
@@ -136,6 +139,7 @@ def test_a_validations_own_steps_are_not_the_step_that_a_restart_must_pass():
     assert "at step 14" in summary()
 
 
+@pytest.mark.twice
 def test_an_evaluator_hides_no_stall_and_raises_no_alert_about_the_loss():
     post(0, loss(7), ping(7), rules={"stall": {"after": 30}})
     for at in (10, 20, 29):
@@ -197,6 +201,7 @@ def test_an_alert_ends_when_a_resubmitted_job_continues_the_run(ending, alert):
     assert alerts_at(2000) == alerts_at(2030) == [(*alert, "restarted")]
 
 
+@pytest.mark.twice
 def test_a_job_that_was_taken_for_dead_is_watched_again_and_the_newcomers_alert_is_its_own():
     post(0, *curve(range(9)), ping(8), launch="a")
     alerts_at(0)

@@ -7,7 +7,7 @@ from tests.support.flight import IDLE, WAITING, summary
 from tests.support.hosts import Job, end, ping
 from tests.support.launches import alerts_at
 
-pytestmark = pytest.mark.django_db
+pytestmark = [pytest.mark.django_db, pytest.mark.once]
 
 STILL = {"seconds": 10, "cpu_seconds": 0.05, "read_bytes": 0, "write_bytes": 0, "children_cpu_seconds": 0}
 SPINNING = STILL | {"cpu_seconds": 10}
@@ -131,6 +131,7 @@ def test_after_the_warm_up_a_checkpoint_may_take_longer_than_the_limit_for_as_lo
     assert training.pause(90, using(cpu_seconds=9)) == 30
 
 
+@pytest.mark.twice
 def test_a_new_run_of_the_same_experiment_and_config_starts_from_the_limits_of_the_last(api):
     same = {"experiment": "sweep", "config_hash": "abc"}
     now = warm(**same).now

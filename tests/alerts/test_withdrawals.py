@@ -8,7 +8,7 @@ from heartbeat import lifecycle
 from tests.support.jobs import START, fetch_run
 from tests.support.launches import Launch, alerts_at
 
-pytestmark = pytest.mark.django_db
+pytestmark = [pytest.mark.django_db, pytest.mark.once]
 
 
 def firing_at(at):
@@ -26,6 +26,7 @@ def evaluate_slowly(at, name="e", keyed=True):
 
 
 @pytest.mark.parametrize("keyed", [True, False])
+@pytest.mark.twice
 def test_a_crash_that_a_slow_evaluator_seemed_to_end_pages_again_until_the_real_restart(keyed):
     Channel.objects.create(name="hook", kind="webhook", url="http://127.0.0.1:9/")
     Launch("a", keyed).train(0, 0, 99).end(1, "failed", "KeyError: 'labels'")
@@ -66,6 +67,7 @@ def test_evaluators_between_the_attempts_of_a_crash_loop_do_not_hide_it():
     assert firing_at(800) == [("llama", "crash"), ("llama", "restart_loop")]
 
 
+@pytest.mark.twice
 def test_an_evaluator_is_not_the_start_that_was_announced():
     Launch("a").train(0, 0, 99).end(1, "terminated")
     lifecycle.expect("a100", "llama", 5000, START + 2)
@@ -106,6 +108,7 @@ def test_resubmissions_that_get_further_are_no_loop():
         assert firing_at(100 * job_id + 3) == [(f"train-{job_id}", "crash")]
 
 
+@pytest.mark.twice
 def test_a_fork_of_a_job_that_is_still_running_does_not_continue_it():
     submit(1, 0, 0, 800, status="").ping(100, step=800)
     assert submit(2, 101, 500, 510, status="").run.continues is None

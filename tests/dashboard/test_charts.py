@@ -9,6 +9,8 @@ from heartbeat.models import Inbox
 from tests.dashboard.conftest import job, losses
 from tests.support.jobs import compact_everything, fetch_run, send
 
+pytestmark = pytest.mark.once
+
 
 def get_charts(client, run, **query):
     return json.loads(client.get(f"/runs/{run.pk}/charts", query).content, parse_constant=pytest.fail)
@@ -51,6 +53,7 @@ def test_ten_eval_points_among_a_hundred_thousand_are_all_drawn(admin):
     assert evals["step"] == list(range(0, 100_000, 10_000))
 
 
+@pytest.mark.twice
 def test_of_three_thousand_metrics_the_key_ones_come_at_once_and_the_rest_by_search(admin):
     layers = {f"layer{n}/weight norm": float(n) for n in range(2997)}
     run = job({"step": 1, "metrics": layers | {"train/loss": 2.0, "tgs": 4000, "lr": 3e-4}})
@@ -106,6 +109,7 @@ def test_throughput_counts_the_steps_that_share_a_time(admin):
     assert charts(admin, run)["throughput"]["lines"][0]["value"] == [4, 4, 4]
 
 
+@pytest.mark.twice
 def test_devices_are_shown_for_all_hosts_or_one_and_start_up_in_order(admin):
     for rank, host in enumerate(("n1", "n2")):
         gpu = {"msg_type": "device_stats", "device": "gpu0", "gpu_percent": 90 + rank, "gpu_memory_used_bytes": 2**31}
@@ -122,6 +126,7 @@ def test_devices_are_shown_for_all_hosts_or_one_and_start_up_in_order(admin):
     assert (cells["labels"], cells["values"]) == (["import", "data"], [2, 5])
 
 
+@pytest.mark.twice
 def test_among_many_hosts_those_with_an_idle_lost_or_hot_gpu_are_drawn_first(admin):
     odd = {5: {"gpu_percent": 0}, 7: {"gpu_lost": 1}, 9: {"gpu_temperature_celsius": 95}}
     for rank in range(10):

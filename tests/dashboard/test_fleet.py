@@ -100,6 +100,7 @@ def test_each_column_sorts_both_ways(admin, key):
     assert names(admin, sort=key) == names(admin, sort=f"-{key}")[::-1] == ["run1", "run2", "run3"]
 
 
+@pytest.mark.once
 def test_ten_thousand_runs_take_as_many_queries_as_ten(admin):
     def queries():
         with CaptureQueriesContext(connection) as captured:

@@ -20,6 +20,7 @@ from tests.support.reports import GIB, busy_gpu, gpu, report, xid
 from trainbeat import cli
 from trainbeat._transport import Reply
 
+pytestmark = pytest.mark.once
 PROCESS = "0123456789abcdef"
 FALLEN = xid(79, more="pid=4242, name=python, GPU has fallen off the bus.")
 
@@ -139,6 +140,7 @@ def test_a_curve_keeps_a_spike_of_one_minute_and_breaks_where_the_agent_was_sile
     assert "GPU use" in text_of(admin.get(host.url, {"hours": "x"}))
 
 
+@pytest.mark.twice
 def test_an_operator_clears_a_host_with_a_note_and_a_viewer_cannot(person, cluster):
     viewer, operator, url = person("eve"), person("ops", "operator"), cluster["node-3"].url
     assert "fallen off the bus" in (page := text_of(viewer.get(url))) and "Clear this host" not in page
@@ -151,6 +153,7 @@ def test_an_operator_clears_a_host_with_a_note_and_a_viewer_cannot(person, clust
     assert operator.post(f"/hosts/{'9' * 30}/clear").status_code == operator.get("/hosts/999").status_code == 404
 
 
+@pytest.mark.twice
 def test_a_hosts_alert_leads_to_its_page(admin, cluster):
     for path in ("/alerts?q=node-3", f"/alerts/{Alert.objects.get(host='node-3').pk}"):
         address = unescape(re.search(r'href="(/hosts\?[^"]*)"', text_of(admin.get(path)))[1])
@@ -183,6 +186,7 @@ def test_the_demos_agents_show_free_busy_and_held_gpus(admin):
     assert counts == {"free": 28, "busy": 18, "idle": 2, "unusable": 8} and not Alert.objects.exists()
 
 
+@pytest.mark.twice
 def test_the_command_prints_names_for_a_script(cluster, api_with, monkeypatch, capsys):
     def run(*arguments, scope="read"):
         def request(method, route, params):

@@ -24,6 +24,8 @@ from tests.heartbeat import test_goodput
 from tests.support.hosts import Job, end, ping
 from tests.support.jobs import START, fetch_run
 
+pytestmark = pytest.mark.once
+
 
 def traceback(error, place="train.py"):
     return f'Traceback (most recent call last):\n  File "{place}", line 88, in forward\n    work()\n{error}'
@@ -86,6 +88,7 @@ def events(pager):
     return [json.loads(body) for _, body in pager.requests]
 
 
+@pytest.mark.twice
 def test_the_card_leads_with_the_cause_and_links_to_its_line(job, bot, api):
     job.say(2, job.printed("loading\n" * 600))
     job.fail(2, OOM)
@@ -161,6 +164,7 @@ def test_a_large_job_is_paged_at_once_and_diagnosed_again_when_its_endings_pause
     assert len(made) == 2 and job.diagnosis == ("gpu_fault", [11])
 
 
+@pytest.mark.twice
 def test_victims_that_report_later_change_nothing(job, bot):
     job.fail(2, "ValueError: bad batch")
     job.wait(10)
@@ -202,6 +206,7 @@ def groups(world, bot):
 
 
 @pytest.mark.parametrize(("error", "expected"), [(OOM, [0, 1, 0]), (ECC, [0, 0, 1]), (CLOSED, [1, 0, 0])])
+@pytest.mark.twice
 def test_a_diagnosis_that_comes_in_time_chooses_the_only_group(job, groups, error, expected):
     job.fail(0, CLOSED)
     job.wait(1)
@@ -288,6 +293,7 @@ def test_of_512_ranks_the_one_that_printed_nothing_is_named(world):
 
 
 @pytest.mark.slow
+@pytest.mark.twice
 def test_one_error_among_many_alike_is_kept_whole_with_few_queries(world):
     job = Training(world, hosts=32, size=8)
     for host in range(32):
@@ -331,6 +337,7 @@ def test_a_nan_at_the_end_and_memory_that_climbed_are_evidence(job, values, perc
     assert [fact.text for fact in gather.case_of(fetch_run().attempt, START, is_stalled=False).curves] == facts
 
 
+@pytest.mark.twice
 def test_the_api_gives_the_newest_attempt_that_failed_or_the_one_asked_for(job, api, api_with):
     url = f"/api/v1/runs/{job.job.run.pk}/diagnosis"
     assert api.get(url).status_code == 404
@@ -345,6 +352,7 @@ def test_the_api_gives_the_newest_attempt_that_failed_or_the_one_asked_for(job, 
     assert api_with("read", cluster="other").get(url).status_code == 404
 
 
+@pytest.mark.twice
 def test_a_diagnosis_outlives_its_log_and_then_needs_no_more_work(job):
     job.say(2, job.printed(traceback(OOM)))
     job.job.post_all(0, end("failed", "Exited with code 1"))
@@ -358,6 +366,7 @@ def test_a_diagnosis_outlives_its_log_and_then_needs_no_more_work(job):
     assert not AttemptDiagnosis.objects.exists()
 
 
+@pytest.mark.twice
 def test_deleting_the_logs_deletes_what_was_quoted_and_keeps_the_cause(job, api, bot):
     job.fail(2, "ValueError: my secret")
     job.wait(5)
@@ -370,6 +379,7 @@ def test_deleting_the_logs_deletes_what_was_quoted_and_keeps_the_cause(job, api,
     assert job.diagnosis == ("user_code", [2]) and len(bot.messages) == 1
 
 
+@pytest.mark.twice
 def test_the_work_of_a_killed_worker_is_taken_over(job):
     job.fail(2, OOM)
     evaluate_due(START)
@@ -380,6 +390,7 @@ def test_the_work_of_a_killed_worker_is_taken_over(job):
     assert job.diagnosis == ("gpu_oom", [2])
 
 
+@pytest.mark.twice
 def test_goodput_charges_each_failure_with_the_time_that_it_cost(db, admin_client):
     def fail(launch, error):
         launch.say(msg_type="end", status="failed", message=traceback(error))

@@ -16,7 +16,7 @@ from heartbeat.timeline.events import Timeline
 from tests.heartbeat.mlperf.logs import T0, heartbeats, launch, line
 from tests.support.jobs import START, fetch_run, send, take_batches
 
-pytestmark = pytest.mark.django_db
+pytestmark = [pytest.mark.django_db, pytest.mark.once]
 
 
 class Job:
@@ -99,6 +99,7 @@ def test_a_run_with_a_stall_a_crash_a_rewind_and_checkpoints_is_split_to_one_per
     assert goodput["gpu_hours_lost"] == pytest.approx(8 * 2040 / 3600, rel=0.01)
 
 
+@pytest.mark.twice
 def test_a_cluster_counts_what_fell_in_the_period_and_weighs_runs_by_their_gpus(api, api_with):
     eventful_run()
     Job(run="small", labels={"gpus": "2"}).train(1000).end()
@@ -257,6 +258,7 @@ def test_an_mlperf_log_is_split_by_its_intervals(way):
     assert spent() == about(startup=10, training=500, eval=50)
 
 
+@pytest.mark.twice
 def test_a_long_run_keeps_a_small_ledger_and_its_totals():
     job = Job(taken=False)
     for _ in range(400):
@@ -280,6 +282,7 @@ def test_many_runs_take_a_fixed_number_of_queries(django_assert_max_num_queries)
         store.account(updates)
 
 
+@pytest.mark.twice
 def test_a_broken_ledger_does_not_reach_the_rules(caplog):
     job = Job(taken=False).train(1).end("failed")
     TimeLedger.objects.create(attempt=fetch_run().attempt, last=job.now, state=b"\x09")

@@ -11,7 +11,7 @@ from tests.heartbeat.mlperf.logs import T0, heartbeats, launch, line
 from tests.heartbeat.test_goodput import Job, about, spent
 from tests.support.jobs import START, fetch_run, send, take_batches
 
-pytestmark = pytest.mark.django_db
+pytestmark = [pytest.mark.django_db, pytest.mark.once]
 DAY = 86_400
 
 
@@ -165,6 +165,7 @@ def test_a_restarted_mlperf_run_redoes_the_epochs_that_it_had_finished(way, eval
 
 
 @pytest.mark.parametrize("name", ["llama", "copy"])
+@pytest.mark.twice
 def test_a_run_that_is_uploaded_and_then_sent_live_spends_its_time_once(name):
     upload_log(launch(), run=name)
     send(*heartbeats(launch()), now=T0 / 1000 + 230, process="p1")
@@ -172,6 +173,7 @@ def test_a_run_that_is_uploaded_and_then_sent_live_spends_its_time_once(name):
     assert for_runs(Run.objects.all(), 0, START, START).wall_s == 230
 
 
+@pytest.mark.twice
 def test_a_report_that_is_read_a_few_runs_at_a_time_is_the_same(monkeypatch):
     job = Job(run="llama-77", job_id="77", job_name="llama").train(100).end("failed")
     Job(job.now + 900, step=80, job_id="78", job_name="llama").train(120).end()

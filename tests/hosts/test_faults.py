@@ -8,6 +8,7 @@ from heartbeat import pulse
 from server import stored_times
 from tests.support.reports import gpu, port, xid
 
+pytestmark = pytest.mark.once
 FELL = xid(79, more="pid=4242, name=python, GPU has fallen off the bus.")
 
 
@@ -93,6 +94,7 @@ def test_a_report_that_comes_twice_counts_once(fleet):
     assert len(fleet.host()["events"]) == 1
 
 
+@pytest.mark.twice
 def test_a_flood_of_lines_is_bounded(fleet, monkeypatch):
     monkeypatch.setattr(kernel_lines, "MAX_LINES", 25)
     fleet.log(*[xid(13)] * 1000)

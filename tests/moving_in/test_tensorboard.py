@@ -15,6 +15,7 @@ from tensorboardX import SummaryWriter
 
 from tests.moving_in.conftest import curve
 
+pytestmark = pytest.mark.once
 T0 = 1_600_000_000
 
 
@@ -65,6 +66,7 @@ def test_a_writers_own_sub_folders_belong_to_its_run(run_import, reader, tmp_pat
     assert {run.name for run in reader.runs()} == {"other", "exp"}
 
 
+@pytest.mark.twice
 def test_train_and_validation_folders_are_one_run_and_lightnings_versions_are_not(run_import, reader, tmp_path):
     write(tmp_path / "all/keras/train", range(4))
     write(tmp_path / "all/keras/validation", [1, 3], at=1)

@@ -6,6 +6,8 @@ from alerts.models import Alert
 from tests.dashboard.conftest import HOSTILE, person, text_of  # noqa: F401
 from tests.recovery.conftest import STALL_AFTER
 
+pytestmark = pytest.mark.once
+
 
 @pytest.fixture
 def ada(person):  # noqa: F811
@@ -21,6 +23,7 @@ def test_the_buttons_are_for_those_who_may_stop_the_run_and_only_where_a_watcher
     assert "was started without --recover" in text_of(ada.get(f"{path}/restart"))
 
 
+@pytest.mark.twice
 def test_a_dry_runs_card_leads_to_the_restart_that_it_proposed(cluster, bot, ada):
     job = cluster.job(recover={"dry_run": True}).train().hang()
     cluster.wait(STALL_AFTER + 10)

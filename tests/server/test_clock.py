@@ -13,6 +13,7 @@ from server import clock, health
 from tests.support.feishu import Feishu
 from tests.support.jobs import START, fetch_run, send
 
+pytestmark = pytest.mark.once
 HOUR = 3600
 OPERATOR = Actor("olga", "operator", username="olga")
 
@@ -104,6 +105,7 @@ def test_a_heartbeat_that_read_the_old_clock_and_is_stored_late_holds_no_stall_u
 
 
 @pytest.mark.parametrize("step", [-HOUR, HOUR])
+@pytest.mark.twice
 def test_reminders_retries_leases_and_announcements_keep_their_waits(machine, step):
     machine.seconds_to_card()
     lifecycle.expect("default", "later", 600, machine.wall())
@@ -120,6 +122,7 @@ def test_reminders_retries_leases_and_announcements_keep_their_waits(machine, st
     assert waits() == [wait - 1 for wait in before]
 
 
+@pytest.mark.twice
 def test_a_silence_keeps_its_length_an_ended_one_stays_ended_and_a_booked_one_keeps_its_time(machine):
     def silence(starts, ends):
         now = machine.wall()
@@ -136,6 +139,7 @@ def test_a_silence_keeps_its_length_an_ended_one_stays_ended_and_a_booked_one_ke
 
 
 @pytest.mark.parametrize("restart", [False, True])
+@pytest.mark.twice
 def test_old_data_is_not_deleted_just_after_the_clock_has_jumped(machine, restart):
     machine.error = 365 * 24 * HOUR
     if restart:
@@ -154,6 +158,7 @@ def test_a_machine_whose_clock_lags_for_good_pages_no_healthy_run(machine):
     assert fetch_run().attempt.started > START - 10
 
 
+@pytest.mark.twice
 def test_readyz_fails_while_the_health_records_lie_in_the_future(db, client):
     for name in health.COMPONENTS:
         pulse.record(name, time.time() + HOUR)

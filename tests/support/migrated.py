@@ -1,4 +1,4 @@
-"""Empty databases with today's schema. Migrating takes ten seconds, so the result is kept until a migration changes."""
+"""Empty databases with today's schema. Migrating takes seconds, so the result is kept until a migration changes."""
 
 import fcntl
 import hashlib

@@ -9,6 +9,8 @@ from heartbeat.translation import Text
 from tests.alerts.notify.conftest import OPERATOR, timeline
 from tests.support.jobs import START, send
 
+pytestmark = pytest.mark.once
+
 
 def times(bot):
     return [message.at - START for message in bot.messages]
@@ -98,6 +100,7 @@ def test_a_nan_does_not_wait_for_a_flood_of_stalls(world, bot):
     assert bot.titles[-1] == "other hit NaN"
 
 
+@pytest.mark.twice
 def test_an_experiments_first_few_failures_wait_20_seconds_at_most(world, bot):
     for number in range(5):
         world.alert(world.run(f"lr-{number}", experiment="main"), "crash")
@@ -267,6 +270,7 @@ def test_notices_are_opt_in_and_sent_once(world, bot):
     assert team.titles == ["llama started", "llama finished"] and bot.messages == []
 
 
+@pytest.mark.twice
 def test_a_stop_is_on_the_timeline(world, bot):
     alert = world.alert()
     lifecycle.request_stop(alert.attempt, Text("Stopped by olga"), world.now)

@@ -18,6 +18,7 @@ from tests.alerts.notify.conftest import WHSEC, run_migration, timeline
 from tests.support.jobs import START
 from tests.support.services import free_port
 
+pytestmark = pytest.mark.once
 RETRYABLE = [11232, 500, 503, 429, (429, {"code": 11232}), (400, {"code": 9499, "msg": "too many request"})]
 NOT_FEISHU = [(200, "<html>Sign in</html>"), (200, [0]), (200, {"code": False})]
 
@@ -67,6 +68,7 @@ def test_correcting_a_channel_sends_what_failed(world):
 
 
 @pytest.mark.parametrize("way", ["form", "api", "apply"])
+@pytest.mark.twice
 def test_an_edit_keeps_a_lease_that_was_taken_after_the_channel_was_read(world, api, admin_client, monkeypatch, way):
     settings = {"url": "https://open.feishu.cn/open-apis/bot/v2/hook/x", "language": "zh"}
     channel = Channel.objects.create(name="oncall", url=settings["url"], declared=way == "apply")
@@ -120,6 +122,7 @@ def test_a_send_holds_no_transaction(world, bot, monkeypatch):
     assert depths == [len(connection.atomic_blocks)]  # the test's own
 
 
+@pytest.mark.twice
 def test_an_idle_pass_is_one_query_that_does_not_read_the_history(world, bot, django_assert_num_queries):
     alert = world.alert()
     world.deliver()
@@ -134,6 +137,7 @@ def test_an_idle_pass_is_one_query_that_does_not_read_the_history(world, bot, dj
         assert "delivery_due" in str(cursor.fetchall())
 
 
+@pytest.mark.twice
 def test_no_url_or_secret_is_logged_or_stored_with_an_error(world, caplog, monkeypatch):
     caplog.set_level(logging.INFO)
     monkeypatch.setattr(http, "REPLY_SECONDS", 0.2)
@@ -246,6 +250,7 @@ def test_the_dead_man_url_is_pinged_only_while_all_is_well(world, bot, receiver,
     assert not health.ping_deadman() and len(receiver.requests) == 1
 
 
+@pytest.mark.twice
 def test_the_migration_queues_unsent_alerts_that_still_need_someone(world):
     _, acknowledged, resolved = (world.alert(name) for name in ("waiting", "acknowledged", "resolved"))
     world.alert("quiet", severity="info")

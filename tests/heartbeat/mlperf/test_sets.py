@@ -21,6 +21,7 @@ from tests.heartbeat.mlperf.logs import heartbeats, launch, line
 from tests.heartbeat.mlperf.test_upload import post
 from tests.support.jobs import send
 
+pytestmark = pytest.mark.once
 PACES = (40, 45, 50, 70, 245)  # a run takes two blocks and 20 s of eval
 SCORE = 130
 
@@ -97,6 +98,7 @@ def test_a_run_without_an_experiment_can_be_given_one_and_keeps_it(api):
 
 
 @pytest.mark.parametrize("experiment", [{}, {"experiment": None}])
+@pytest.mark.twice
 def test_a_run_watched_live_and_then_uploaded_is_one_run(api, experiment):
     for number, log in enumerate(logs()):
         watch(log, f"seed{number}", **experiment)
@@ -128,6 +130,7 @@ def test_the_same_log_under_another_name_is_listed_as_a_duplicate_until_the_firs
     assert (outcome(api), score(api)["duplicates"]) == (WHOLE, [])
 
 
+@pytest.mark.twice
 def test_duplicates_that_were_stored_before_logs_had_their_times_in_columns_are_found(api):
     put(api, tar_of(files()))
     put(api, logs()[0], "experiment=set&run=again")
@@ -136,6 +139,7 @@ def test_duplicates_that_were_stored_before_logs_had_their_times_in_columns_are_
     assert outcome(api) == WHOLE
 
 
+@pytest.mark.twice
 def test_runs_that_were_launched_together_are_no_duplicates(api):
     for number in range(3):
         put(api, launch(number / 10, "resnet", (0.5, 0.76 + number / 100)))
@@ -156,6 +160,7 @@ def test_an_early_copy_or_an_earlier_launch_does_not_replace_the_result_that_was
     assert api.get(f"/api/v1/runs/{run_id}/mlperf").json()["status"] == "success"
 
 
+@pytest.mark.twice
 def test_a_user_who_uploads_anothers_log_leaves_that_run_alone(api, api_with):
     ada, bo = (api_with("ingest", user=User.objects.create(username=name)) for name in ("ada", "bo"))
     put(ada, tar_of(files()))
@@ -163,6 +168,7 @@ def test_a_user_who_uploads_anothers_log_leaves_that_run_alone(api, api_with):
     assert (outcome(api), Run.objects.filter(owner="ada", labels={}).count()) == (WHOLE, 5)
 
 
+@pytest.mark.twice
 def test_two_clusters_sets_with_one_name_each_have_their_own_score(api, client):
     put(api, tar_of(files()))
     post(api, tar_of(files(later=9000, slower=10)), "cluster=h100&experiment=set")
@@ -216,6 +222,7 @@ def test_an_archives_runs_are_named_after_run_and_their_files(api):
 
 
 @pytest.mark.parametrize("folder", ["/tmp/", "../../", "a\\b\\", "损失/", "\udcff/", "x" * 400 + "/"], ids=ascii)
+@pytest.mark.twice
 def test_odd_paths_in_an_archive_are_only_labels(api, folder):
     members = files(folder)
     members["result_4.txt"] = members.pop(f"{folder}result_4.txt")
@@ -256,6 +263,7 @@ BAD = {
 
 
 @pytest.mark.parametrize(("body", "cause"), BAD.values(), ids=BAD)
+@pytest.mark.twice
 def test_an_archive_that_cannot_be_used_says_why_and_leaves_nothing(api, body, cause):
     reply = post(api, body)
     assert (reply.status_code, Run.objects.count()) == (400, 0)
