@@ -115,7 +115,7 @@ def run_pass(run_ids: list[int], times: Times) -> dict[int, bool]:
         summary.summarise(updates)
     with _logging_faults("goodput"):
         goodput.account(updates)
-    evaluations = _load(states, updates)
+    evaluations = _load(states, updates, times.until)
     _evaluate(evaluations, times)
     for one in evaluations:
         record_alerts(one.run, one.engine, one.alerts, times.now)  # this also queues each alert's notifications
@@ -185,7 +185,7 @@ def _lock_rule_state(run: Run, **_: object) -> None:
     RuleState.objects.select_for_update().get_or_create(run=run)
 
 
-def _load(states: list[RuleState], updates: list[Update]) -> list[RunEvaluation]:
+def _load(states: list[RuleState], updates: list[Update], until: float) -> list[RunEvaluation]:
     run_ids = [state.pk for state in states]
     # The runs are read after the batches were taken, and before the backlog is. So they reflect no heartbeat that is
     # neither taken nor known to be waiting.
@@ -194,7 +194,7 @@ def _load(states: list[RuleState], updates: list[Update]) -> list[RunEvaluation]
     runs = {run.pk: run for run in found}
     resubmitted = Run.objects.filter(continues__in=run_ids).values_list("continues").annotate(Max("attempt__started"))
     continued_at = dict(resubmitted)
-    backlogs, waited = backlog.runs_with_rows(run_ids), waiting_pings.last_waited(run_ids)
+    backlogs, waited = backlog.runs_with_rows(run_ids), waiting_pings.last_waited(run_ids, until)
     by_run: dict[int, dict[int, list[Update]]] = defaultdict(dict)
     for update in updates:
         batch, current = update.batch, runs[update.batch.run_id].attempt
@@ -306,7 +306,7 @@ def _evaluate(evaluations: list[RunEvaluation], times: Times) -> None:
 def _feed(evaluation: RunEvaluation, index: int, layers: Layers, said: dict[int, JobStatus], times: Times) -> bool:
     """Give the rules one attempt's updates. Returns whether they know enough to judge it by the clock."""
     run, attempt, engine = evaluation.run, evaluation.attempts[index], evaluation.engine
-    since = max(times.since, min(evaluation.ping_waited_at, times.until))
+    since = max(times.since, evaluation.ping_waited_at)
     context = EvalContext(since=since, now=times.until, expected_by=run.expected_by, goal=evaluation.goal)
     following = next(iter(evaluation.attempts[index + 1 :]), None)
     is_rewound = following is not None and following.began == Began.REWIND

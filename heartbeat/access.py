@@ -54,6 +54,11 @@ class Actor:
         return self.clusters[0] if self.clusters and len(self.clusters) == 1 else None
 
     @property
+    def default_cluster(self) -> str:
+        """Where a sender's request goes if it names no cluster."""
+        return self.only_cluster or "default"
+
+    @property
     def is_operator(self) -> bool:
         """May stop, acknowledge, silence and set rules in all that they see. Of one cluster, ask `operates`."""
         return self.may_write and self.role in (Role.OPERATOR, Role.ADMIN)

@@ -95,7 +95,7 @@ class IsAdmin(IsKnown):
 
 def cluster_for(actor: Actor, asked: str | None) -> str:
     """The cluster that a sender's request goes to."""
-    cluster = values.normalize(asked) if asked else actor.only_cluster or "default"
+    cluster = values.normalize(asked) if asked else actor.default_cluster
     if not actor.sees(cluster):
         raise beyond_limit(actor, f", not {cluster}." if asked else ". Name a cluster, as with CLUSTER_NAME.")
     return cluster

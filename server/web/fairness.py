@@ -11,11 +11,10 @@ import zlib
 from collections import OrderedDict, defaultdict, deque
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import IO, Any
 
-import msgspec
-
-from heartbeat import values
+from heartbeat import waiting_pings
 from heartbeat.api.auth import split_authorization
 from heartbeat.api.bodies import GZIP_MAGIC
 from heartbeat.api.groups import MAX_BODY_BYTES
@@ -48,6 +47,8 @@ class Ticket:
     size: int = 0
     may_join: bool = False  # a group
     is_routine: bool = False  # so it may wait for a group to form
+    body: bytes = b""  # of a job's vital request, decompressed
+    has_batches: bool = False  # it is a host's request
 
     @classmethod
     def of(cls, environ: dict[str, Any]) -> "Ticket":
@@ -61,18 +62,17 @@ class Ticket:
             token = AGENTS + token
             if AGENT_NEWS.search(start):
                 return cls(token, b"\0news", is_vital=True, size=size)  # ahead of the readings
-        is_post = environ["PATH_INFO"].removesuffix("/") in SENDER_PATHS and environ["REQUEST_METHOD"] == "POST"
+        path = environ["PATH_INFO"].removesuffix("/")
+        is_post = path in SENDER_PATHS and environ["REQUEST_METHOD"] == "POST"
         may_join = is_post and not environ["QUERY_STRING"] and scheme == "bearer" and size <= MAX_BODY_BYTES
         is_routine = may_join and environ.get("HTTP_PRIORITY") == ROUTINE
-        return cls(token, run[1] if run else b"", size_class, is_vital, size, may_join, is_routine)
+        body, has_batches = start if is_post and is_vital else b"", path.endswith("/batches")
+        return cls(token, run[1] if run else b"", size_class, is_vital, size, may_join, is_routine, body, has_batches)
 
-    @property
-    def run_name(self) -> str | None:
-        """None unless this is a job's request, and its run has a name that could be stored."""
-        try:
-            return values.normal_name(msgspec.json.decode(b'"%s"' % self.run))
-        except ValueError:
-            return None
+    @cached_property
+    def runs(self) -> set[waiting_pings.RunName]:
+        """Those that a vital request is for. Unlike `run`, this is no guess, so it costs a parse."""
+        return waiting_pings.runs_in(self.body, self.has_batches)
 
 
 def _glance(body: IO[bytes], length: int) -> tuple[bytes, int]:

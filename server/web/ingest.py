@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from heartbeat.api.groups import MAX_BODY_BYTES
+from heartbeat.waiting_pings import RunName
 from server.web import threads
 from server.web.fairness import GROUP_REQUESTS, FairQueue, Share, Ticket
 from server.web.threads import Reply
@@ -62,13 +63,13 @@ class Dispatcher:
             self._gathered.append(ticket)
         return await request.reply
 
-    def runs_kept_waiting(self, seconds: float) -> dict[str, set[str]]:
+    def runs_kept_waiting(self, seconds: float) -> dict[str, set[RunName]]:
         """By token, the runs that have had a vital request waiting for this long. Any thread may ask."""
-        before, names = time.monotonic() - seconds, defaultdict(set)
+        before, names = time.monotonic() - seconds, defaultdict[str, set[RunName]](set)
         for ticket, request in self._requests.copy().items():
             is_late = ticket.is_vital and request.arrived <= before and self._queue.is_proven(ticket.token)
-            if is_late and (name := ticket.run_name):
-                names[ticket.token].add(name)
+            if is_late and ticket.runs:
+                names[ticket.token] |= ticket.runs
         return names
 
     def _enter_gathered(self) -> None:

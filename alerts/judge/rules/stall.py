@@ -253,7 +253,9 @@ class Stall(Rule):
             culprits = [rank for rank in workers(ranks) if rank.rank in named]
             values |= {"time": duration_text(early_limit(liveness)), "why": _why_early(self.early.evidence, culprits)}
         alive = liveness.pings or liveness.last_seen > began
-        if not alive or context.now >= liveness.last_seen + alive_limit(params, liveness):
+        # A job that was found hung has not fallen silent just because we could not hear it.
+        heard = max(liveness.last_seen, context.since) if self.cause in ("hung", NO_STEPS) else liveness.last_seen
+        if not alive or context.now >= heard + alive_limit(params, liveness):
             if liveness.pings and not limit.phase:
                 quiet = min(limit.seconds, silent_limit(params, liveness))
                 allowed = quiet if context.now >= liveness.last_seen + quiet else alive_limit(params, liveness)
