@@ -156,6 +156,22 @@ def test_a_job_with_its_own_client_is_sent_once_and_stops_itself(recorder, jobs,
     assert {"lr": 1} in [batch.get("config") for batch in recorder.batches]
 
 
+def test_the_wrapper_leaves_the_stall_to_a_run_that_the_job_names_until_it_sees_steps_itself(recorder, jobs):
+    source = """
+        import sys, trainbeat
+        trainbeat.init("own name").log({"loss": 2}, step=1)
+        sys.stdin.readline(), print("step=1 loss=2"), sys.stdin.readline()
+    """
+    process = wrap(jobs, source, "--rules", '{"stall": {"after": 600}}')
+    for enabled in (False, True):
+        rules = {"stall": {"enabled": enabled, "after": 600}}
+        eventually(lambda rules=rules: rules in [one.get("rules") for one in recorder.batches if one.get("wrapper")])
+        process.stdin.write("\n")
+        process.stdin.flush()
+    assert jobs.wait(process).returncode == 0
+    assert not any(batch.get("rules") for batch in recorder.batches if batch["run"] == "own name")
+
+
 def test_inject_starts_one_client_a_rank_and_keeps_the_sites_own_customization(recorder, jobs):
     jobs.script("MARK = 'theirs'", "sitecustomize.py")
     source = """

@@ -114,6 +114,8 @@ def _open(run: str | None = None, injected: bool = False, **options: Any) -> Run
             with _lock:
                 watch(opened)
             opened._set_wrapper_flag(wrapper.DEVICES)
+            if not (opened._is_wrappers_run or resolved.identity.get("evaluator")):
+                wrapper.set_flag(wrapper.OTHER_RUN)
             if not injected:
                 opened._set_wrapper_flag(wrapper.METRICS)
             if not resolved.console:

@@ -15,6 +15,8 @@ METRICS = "metrics"
 MLPERF = "mlperf"
 DEVICES = "devices"
 CONSOLE = "console"  # its lead rank's output reaches the wrapper by a detour, such as `| tee` or srun, or not at all
+# Set by a job that opens a run of another name than the wrapper's.
+OTHER_RUN = "other-run"
 # Set by a job that was given `console=False`.
 NO_CONSOLE = "no-console"
 # Set by a job that calls `should_stop`. A SIGTERM would only cut its last checkpoint short.

@@ -129,7 +129,7 @@ class _Job:
             self._output.on_line = self.supervisor.read
         self._idleness = None if self.supervisor or has_peers else idle_reporter(resolved, self._run._progress)
         self._child: subprocess.Popen[bytes] | None = None
-        self._stopping = False
+        self._stopping = self._is_stall_off = False
         is_batch_script = "SLURM_JOB_ID" in os.environ and "SLURM_STEP_ID" not in os.environ
         is_around_srun = is_batch_script or "srun" in " ".join(command)
         self._asks_left = MAX_ASKS if is_around_srun else 0
@@ -210,6 +210,15 @@ class _Job:
             if sender.last_reply.body.get("has_ranks"):
                 wrapper.set_flag(wrapper.CONSOLE)
 
+    def _leave_stall_to_other_run(self) -> None:
+        """If all the job's steps go to a run that it has named itself, ours must not page for having none."""
+        has_steps = self._run._progress.step is not None or wrapper.has_flag(wrapper.DEVICES)
+        is_off = not has_steps and wrapper.has_flag(wrapper.OTHER_RUN)
+        if is_off != self._is_stall_off:
+            self._is_stall_off, rules = is_off, self._run._settings.details.get("rules", {})
+            if isinstance(stall := rules.get("stall", {}), dict):  # what `--rules` says comes first
+                self._run._describe(rules={**rules, "stall": {"enabled": not is_off, **stall}})
+
     def _wait(self, child: subprocess.Popen[bytes]) -> int:
         signalled: list[psutil.Process] = []
         while True:
@@ -218,6 +227,7 @@ class _Job:
                 break
             self._report_sigterm()
             self._obey_supervisor(child)
+            self._leave_stall_to_other_run()
             if self._idleness and (sender := self._run._open_sender):
                 self._idleness.look(child.pid, bool(sender.last_reply.body.get("stalled")))
             forward_facts(self._run, self._reader, counts_steps=not self._mirrored.leads)
