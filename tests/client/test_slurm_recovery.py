@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -109,10 +110,16 @@ class Site:
 
     def run(self, name, condition=lambda run: run["job"] and run["step"] == 12):
         def find():
+            self.send_spooled()
             run = (found := self.server.find_run(name)) and self.server.get(f"runs/{found['id']}")
             return run if run and condition(run) else None
 
         return wait_for(find, 200, f"the run {name}")
+
+    def send_spooled(self):
+        """A job waits only 3 s for the reply to its ending, and a busy machine may take longer."""
+        if any(Path(self.env["TRAINBEAT_SPOOL_DIR"]).glob("*/*.gz")):
+            subprocess.run([sys.executable, "-m", "trainbeat", "sync"], env=self.env, cwd=self.folder)
 
     def ended(self, name):
         return self.run(name, lambda run: run["state"] != "running" and run["job"] and run["job"]["ending"])
