@@ -57,6 +57,9 @@ def main() -> None:
                     shapes = [(int(work), 8)] if work.isdigit() else sizes
                     if work == "largest" and isinstance(tracker, Trainbeat):
                         shapes = [(limits.BATCH_HEARTBEATS, 1)]
+                    elif work == "largest" and "bulk" in args.work:  # a peer's bulk is its best already
+                        rates[work, tracker] = rates["bulk", tracker]
+                        continue
                     with psycopg.connect(ours.database) as connection:
                         connection.execute("CHECKPOINT")  # nobody pays for the turn before
                     rates[work, tracker].append(max(rate(tracker, *shape, seconds) for shape in shapes))
