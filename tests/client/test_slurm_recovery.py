@@ -29,6 +29,8 @@ TRAIN = """
     hangs = start == "0" and name in ("hang", "no-requeue", "impostor") or name == "no-checkpoint"
     step = int(checkpoint.read_text()) if checkpoint.exists() else 0
     run = trainbeat.init(name, rules={"recover": {"max": 3}, "stall": {"after": "5s" if hangs else "1h"}})
+    while not run.url:  # a job that has ended before the server has heard it is only history
+        time.sleep(0.2)
 
     def all_reduce():
         Path(f"{name}.{start}.{step}.{rank}").touch()
